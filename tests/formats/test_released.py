@@ -1,0 +1,37 @@
+"""What a released gpunn stored opens whole, and answers as it did."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+
+import gpunn
+from tests.formats.samples import FOLDER, answers, jobs
+from tests.helpers import Snake
+
+STORED = sorted(path for name in jobs() for path in FOLDER.glob(f"*-{name}.*"))
+
+
+def opened(path):
+    if path.suffix == ".pickle":
+        return pickle.loads(path.read_bytes())
+    return gpunn.load(path, activation=Snake() if "own-activation" in path.name else None)
+
+
+def assert_answers_as_it_did(fitted, path):
+    version, name = path.stem.split("-", 1)
+    expected = json.loads((FOLDER / f"{version}-answers.json").read_text())[name]
+    found = answers(fitted, jobs()[name][1])
+    assert found.keys() == expected.keys()
+    for key, value in expected.items():
+        if np.asarray(value).dtype.kind == "f":
+            np.testing.assert_allclose(found[key], value, rtol=1e-4, err_msg=key)
+        else:
+            assert found[key] == value, key
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.name)
+def test_it_opens_and_can_be_stored_again(path):
+    assert_answers_as_it_did(opened(path), path)
+    assert_answers_as_it_did(pickle.loads(pickle.dumps(opened(path))), path)
