@@ -51,3 +51,6 @@ __all__ = [
     "load",
     "train",
 ]
+
+for _name in __all__:  # so that a pickle names only what is public
+    globals()[_name].__module__ = __name__

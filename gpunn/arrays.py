@@ -74,4 +74,9 @@ def like(result: Array, model: Any) -> Any:
     if result.dtype.kind not in "biuf":
         return result
     result = to_device(result, device_of(adopt(model)))
-    return result if _is_cupy(model) else array_namespace(model).from_dlpack(result)
+    if _is_cupy(model):
+        return result
+    converted = array_namespace(model).from_dlpack(result)
+    # JAX narrows to 32 bits by default, which would make one label of two.
+    is_narrowed = adopt(converted).dtype != result.dtype and not (result % 1).any()
+    return to_host(result) if is_narrowed and (adopt(converted) != result).any() else converted

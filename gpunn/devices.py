@@ -17,6 +17,7 @@ from gpunn.interface import Namespace
 
 CPU = "cpu"
 _INSTALL = "install gpunn with its cuda13 extra, or with cuda12 for a CUDA 12 driver"
+_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _NOT_INITIALISED, _OLD_DRIVER, _NO_DEVICE = 3, 35, 100  # CUDA's status codes
 
 
@@ -46,6 +47,7 @@ def diagnose() -> dict[str, str | None]:
 
 def select(device: str, *, fallback: bool = False, worth_a_gpu: bool = True) -> str:
     """Turn a request into "cpu" or "cuda:N"."""
+    fallback = environment_flag("GPUNN_CPU_FALLBACK", default=False) or fallback
     if device == "auto" and not worth_a_gpu:
         return CPU
     try:
@@ -53,13 +55,20 @@ def select(device: str, *, fallback: bool = False, worth_a_gpu: bool = True) -> 
     except DeviceUnavailableError as error:
         if device == "auto":
             return CPU
-        if fallback or os.environ.get("GPUNN_CPU_FALLBACK") == "1":
+        if fallback:
             _warn_once(f"Running on the CPU, since {device} cannot be used: {error}")
             return CPU
         raise DeviceUnavailableError(
             f"Cannot use {device}: {error} To run on the CPU when there is no GPU, pass "
             "fallback=True or set GPUNN_CPU_FALLBACK=1."
         ) from None
+
+
+def environment_flag(name: str, *, default: bool) -> bool:
+    value = os.environ.get(name, "").strip().lower()
+    if value not in ("", *_YES, *_NO):
+        raise InputError(f"{name} is {value!r}, which means nothing. Set it to true or false.")
+    return value in _YES if value else default
 
 
 def require(device: str) -> str:

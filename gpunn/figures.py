@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from gpunn.errors import InputError
-from gpunn.storage import write_atomically
+from gpunn.files import write_atomically
 
 
 def new_figure(width: float, height: float) -> Any:

@@ -2,6 +2,7 @@ import copy
 import json
 import os
 import pickle
+import pickletools
 
 import numpy as np
 import pandas as pd
@@ -52,11 +53,24 @@ def test_a_file_of_format_version_1_still_predicts_what_it_did():
 
 def test_neither_file_nor_pickle_holds_training_rows(tmp_path):
     X, y = blobs(5000)
-    frame = pd.DataFrame(X).assign(name=[f"person {i}" for i in range(5000)])
+    frame = pd.DataFrame(X).assign(name=[f"Person {i % 100}" for i in range(5000)])
     model = gpunn.train(frame, y, **QUICK)
     model.save(tmp_path / "model")
     for content in (tmp_path / "model").read_bytes(), pickle.dumps(model):
-        assert len(content) < X.nbytes / 10 and b"person" not in content
+        assert len(content) < X.nbytes / 10 and b"erson" not in content
+
+
+def test_hashed_levels_still_match_whatever_their_case(tmp_path):
+    number = np.arange(800) % 40
+    frame = pd.DataFrame({"email": [f"user{n}@example.org" for n in number]})
+    gpunn.train(frame, number % 3 == 0, hidden=16, epochs=60).save(tmp_path / "model")
+    assert gpunn.load(tmp_path / "model").score(frame.map(str.upper), number % 3 == 0) == 1
+
+
+def test_a_pickle_names_only_the_public_class():
+    model = gpunn.train(*penguins(), **QUICK)
+    texts = [arg for _, arg, _ in pickletools.genops(pickle.dumps(model)) if isinstance(arg, str)]
+    assert texts == ["gpunn", "Model", "file", "activation"]
 
 
 def test_a_users_activation_must_be_given_again(tmp_path):
@@ -76,7 +90,7 @@ def test_a_users_activation_must_be_given_again(tmp_path):
         (lambda content: content[:-9], "damaged"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
         (lambda content: content.replace(b"selu", b"relu"), "checksum"),
-        (lambda content: content.replace(b'"gpunn":"1"', b'"gpunn":"9"'), "version 9.*Upgrade"),
+        (lambda content: content.replace(b'"gpunn":"2"', b'"gpunn":"9"'), "version 9.*Upgrade"),
         (lambda content: safetensors.numpy.save({"a": np.ones(1)}), "not a gpunn model"),
         (lambda content: pickle.dumps([1] * 50), "not a gpunn model"),
     ],

@@ -19,11 +19,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 
 import gpunn
 from gpunn.bench.compare import time_calls
 from gpunn.bench.workloads import WORKLOADS
+from gpunn.cli.files.request import Format, Wanted
+from gpunn.cli.files.table import read_file
 
 TABULAR = WORKLOADS["tabular"]
 MB = 1e6
@@ -177,6 +180,26 @@ def large_csv():
     print(f"{size / MB:.0f} MB in {seconds:.0f} s, peak {usage.ru_maxrss * 1024 / size:.2f} files")
 
 
+def reading():
+    """Clean files of about 60 MB, beside pandas.read_csv, which leaves dates as text."""
+    rng, rows = np.random.default_rng(0), 400_000
+    numbers = pd.DataFrame(rng.normal(size=(rows, 20)).round(4)).add_prefix("x")
+    mixed = numbers.iloc[:, :12].assign(
+        id=[f"u{i:07}" for i in range(rows)],
+        at=pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(10**8, size=rows), "s"),
+        town=rng.choice(["Zürich", "Paris, Texas", "Oslo"], rows),
+        **{f"c{i}": rng.choice(["red", "green", "blue", None], rows) for i in range(4)},
+    )
+    pixels = pd.DataFrame(rng.integers(256, size=(22_000, 784))).add_prefix("x")
+    with tempfile.TemporaryDirectory() as folder:
+        for name, frame in {"numbers": numbers, "mixed": mixed, "784 columns": pixels}.items():
+            path = Path(folder, "clean.csv")
+            frame.assign(y=np.arange(len(frame)) % 3).to_csv(path, index=False)
+            ours = warm(partial(read_file, path, Wanted({"y": None}), Format()), 3)
+            theirs, size = warm(partial(pd.read_csv, path), 3), path.stat().st_size
+            print(f"{name}, {size / MB:.0f} MB: {ours:.2f} s, {ours / theirs:.2f} of pandas' time")
+
+
 def write_csv(path):
     X, y = replace(TABULAR, rows=10**6, sizes=(50, 2)).data()
     header = ",".join([*(f"x{i}" for i in range(50)), "y"])
@@ -184,7 +207,7 @@ def write_csv(path):
 
 
 MEASUREMENTS = (
-    *(large_csv, mapped, starting, sharing, predicting),
+    *(large_csv, reading, mapped, starting, sharing, predicting),
     *(partial_fits, growing, members, many_fits),
 )
 

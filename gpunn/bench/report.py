@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpunn.figures import new_figure, save_figure
-from gpunn.storage import write_atomically
+from gpunn.files import write_atomically
 
 Path = str | os.PathLike[str]
 

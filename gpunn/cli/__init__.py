@@ -1,5 +1,6 @@
 """The `gpunn` command."""
 
+import io
 import os
 import sys
 import warnings
@@ -22,6 +23,10 @@ for command in fit.train, use.predict, use.evaluate, bench.bench, bench.devices:
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", "yellow")
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # results are data, whatever the console's encoding
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="gpunn")
     except BrokenPipeError:  # a reader such as `head` has had enough

@@ -2,36 +2,62 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from gpunn.cli.files.request import Format
 from gpunn.errors import InputError
 
 _READING = "Reading the file (worked out unless given)"
 
-File = Annotated[Path, Argument(help="A CSV, TSV or Parquet file.", show_default=False)]
+File = Annotated[
+    Path, Argument(help="A table: text, .gz, .zip, .xlsx or Parquet.", show_default=False)
+]
 ModelFile = Annotated[Path, Argument(help="A model saved by `gpunn train`.", show_default=False)]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:N or auto.")]
 Fallback = Annotated[bool, Option("--fallback", help="Use the CPU if the GPU cannot be used.")]
-Separator = Annotated[str | None, Option(help="One character, or tab.", rich_help_panel=_READING)]
+Separator = Annotated[
+    str | None, Option(help="One character, tab or space.", rich_help_panel=_READING)
+]
 Decimal = Annotated[str | None, Option(help="A point or a comma.", rich_help_panel=_READING)]
 TextEncoding = Annotated[str | None, Option(help="Such as shift_jis.", rich_help_panel=_READING)]
 DayFirst = Annotated[
     bool | None,
     Option("--day-first/--month-first", help="How to read 01/02/2024.", rich_help_panel=_READING),
 ]
+Header = Annotated[
+    bool | None,
+    Option("--header/--no-header", help="Without, columns are 1, 2...", rich_help_panel=_READING),
+]
+Missing = Annotated[
+    list[str] | None,
+    Option(metavar="MARK", help="Also means missing, such as -999.", rich_help_panel=_READING),
+]
+DropMissingTargets = Annotated[
+    bool, Option("--drop-missing-targets", help="Leave such rows out.", rich_help_panel=_READING)
+]
 
 
-def checked_marks(separator: str | None, decimal: str | None) -> tuple[str | None, str | None]:
-    separator = "\t" if separator in ("tab", "\\t") else separator
+def file_format(parameters: Mapping[str, Any]) -> Format:
+    """From a command's parameters."""
+    separator, decimal = parameters["separator"], parameters["decimal"]
+    separator = {"tab": "\t", "\\t": "\t", "space": " "}.get(separator, separator)
     if separator is not None and (len(separator) != 1 or separator in '"\r\n'):
-        raise InputError(f"--separator must be one character, or tab, not {separator!r}.")
+        raise InputError(f"--separator must be one character, tab or space, not {separator!r}.")
     if decimal not in (None, ".", ","):
         raise InputError(f"--decimal must be . or , and not {decimal!r}.")
-    return separator, decimal
+    return Format(
+        separator,
+        decimal,
+        parameters["encoding"],
+        parameters["day_first"],
+        parameters["header"],
+        parameters["missing"] or (),
+        parameters.get("drop_missing_targets", False),
+    )
 
 
 def whole_numbers(flag: str, text: str | None) -> list[int] | None:

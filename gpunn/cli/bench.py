@@ -8,12 +8,12 @@ from typer import Argument, Option
 
 from gpunn.bench.compare import compare_devices
 from gpunn.cli import arguments as flags
-from gpunn.cli.reading import read_for_training, split_names
+from gpunn.cli.files.request import Format
+from gpunn.cli.reading import as_targets, read_for_training, split_names
 from gpunn.cli.terminal import literal
 from gpunn.devices import CPU, default_threads, diagnose, gpu_name
 from gpunn.errors import InputError
 from gpunn.figures import image_format
-from gpunn.tables.files import Format
 
 
 def bench(
@@ -55,8 +55,9 @@ def bench(
     if plot:
         image_format(plot)
     swept, _, values = (sweep or "").partition("=")
+    table = read_for_training(file, split_names(target), Format()) if file else None
     comparison = compare_devices(
-        *(read_for_training(file, split_names(target), Format()) if file else ()),
+        *((table.X, as_targets(table.y)) if table else ()),
         workload=workload,
         sizes=flags.whole_numbers("--sizes", sizes),
         rows=rows,

@@ -1,6 +1,5 @@
 """`gpunn train`."""
 
-import itertools
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -10,15 +9,25 @@ import typer
 
 from gpunn.cli import arguments as flags
 from gpunn.cli.curves import plot_curves
-from gpunn.cli.metrics import Results, report
-from gpunn.cli.reading import describe_columns, read_for_model, read_for_training, split_names
+from gpunn.cli.files.request import FileTable
+from gpunn.cli.metrics import report, truths
+from gpunn.cli.reading import (
+    as_targets,
+    describe_columns,
+    read_for_model,
+    read_for_training,
+    split_names,
+    with_spellings,
+)
+from gpunn.cli.saving import save
 from gpunn.cli.terminal import say
 from gpunn.devices import select
 from gpunn.figures import image_format
 from gpunn.model import Model
-from gpunn.tables.files import Format
 from gpunn.training.api import fit
 from gpunn.training.options import Options
+from gpunn.training.run import Outcome
+from gpunn.training.signals import termination_raised
 
 Names = list[str] | None
 
@@ -28,6 +37,7 @@ def _option(text: str) -> Any:
 
 
 def train(
+    context: typer.Context,
     file: flags.File,
     target: Annotated[list[str], typer.Option(help="The column to predict, or several: a,b,c.")],
     test: Annotated[Path | None, typer.Option(help="A file to report metrics on.")] = None,
@@ -63,63 +73,67 @@ def train(
     decimal: flags.Decimal = None,
     encoding: flags.TextEncoding = None,
     day_first: flags.DayFirst = None,
+    header: flags.Header = None,
+    missing: flags.Missing = None,
+    drop_missing_targets: flags.DropMissingTargets = False,
 ) -> None:
     """Train a model on a table, and report how well it predicts rows that it has not seen."""
-    options = {name: v for name, v in locals().items() if name in Options.__dataclass_fields__}
+    options = {k: v for k, v in context.params.items() if k in Options.__dataclass_fields__}
     options["hidden"] = flags.whole_numbers("--hidden", hidden)
-    Options.checked(options)
+    implied_task = Options.checked(options).implied_task()
     select(device, fallback=fallback, worth_a_gpu=False)
     flags.check_outputs([output, plot], [file, test])
     if plot:
         image_format(plot)
-    targets = split_names(target)
-    given = Format(*flags.checked_marks(separator, decimal), encoding, day_first)
+    targets, given = split_names(target), flags.file_format(context.params)
     chosen = replace(given, categories=split_names(category), ignored=split_names(ignore))
-    X, y = read_for_training(file, targets, chosen)
-
-    tests = []
+    table = read_for_training(file, targets, chosen, implied_task)
+    tests: list[FileTable] = []
 
     def before_training(untrained: Model) -> None:
         describe_columns(untrained)
         if test:  # a fault in this file should not cost a training run
-            tests.append(read_for_model(test, untrained, given, targets))
-            Results.of(untrained, *tests[0])
+            tests.append(read_for_model(test, with_spellings(untrained, table), given, targets))
+            truths(untrained, tests[0].X, tests[0].y)
+            untrained.predict(tests[0].X)
 
-    start = time.perf_counter()
+    model, start = None, time.perf_counter()
     try:
-        outcome = fit(X, y, options, preview=before_training)
-    except KeyboardInterrupt as interrupt:
-        _keep_interrupted(getattr(interrupt, "model", None), output, file)
-        raise typer.Exit(130) from None
-    model, seconds = outcome.model, time.perf_counter() - start
-    say(
-        f"Trained in {seconds:.1f} s on {model.device} ({model.engine}); kept epoch "
-        f"{model.best_epoch} of {max(len(m.history['loss']) for m in model.members)}"
-    )
-    if output:
-        model.save(output)
-        say(f"Saved the model to {output}")
+        with termination_raised():
+            outcome = fit(table.X, as_targets(table.y), options, preview=before_training)
+            model = outcome.model
+            seconds, epochs = (
+                time.perf_counter() - start,
+                max(len(m.history["loss"]) for m in model.members),
+            )
+            where = f"{model.device} ({model.engine})"
+            say(f"Trained in {seconds:.1f} s on {where}; kept epoch {model.best_epoch} of {epochs}")
+            is_saved = not output or save(with_spellings(model, table), output, file)
+    except BaseException as error:
+        is_asked = isinstance(error, KeyboardInterrupt | SystemExit)
+        if (best := getattr(error, "model", model)) and (best.best_epoch or is_asked):
+            what = f"the best model so far, from epoch {best.best_epoch},"
+            save(with_spellings(best, table), output if is_asked else None, file, what)
+        if isinstance(error, KeyboardInterrupt):
+            raise typer.Exit(130) from None
+        raise
     if plot:
         # A small table's final run holds nothing out, so its rehearsal has the curves to see.
         shown = outcome.held_out[0][1] if len(outcome.held_out) == 1 else model
         plot_curves(shown, f"{', '.join(targets)} from {file.name}", plot)
         say(f"Drew the learning curves in {plot}")
+    _report(outcome, table, tests)
+    if not is_saved:
+        raise typer.Exit(1)
+
+
+def _report(outcome: Outcome, table: FileTable, tests: list[FileTable]) -> None:
+    X, y = table.X, table.y
     if tests:
-        report(model, Results.of(model, *tests[0]), "Test")
+        report([(outcome.model, tests[0].X, tests[0].y)], "Test")
     elif outcome.held_out:
-        parts = [Results.of(one, X.iloc[rows], y.iloc[rows]) for rows, one in outcome.held_out]
-        report(model, Results.joined(parts), "Held-out" if members == 1 else "Members' held-out")
+        parts = [(model, X.iloc[rows], y.iloc[rows]) for rows, model in outcome.held_out]
+        report(parts, "Held-out" if len(parts) == 1 else "Members' held-out")
     else:
         say("No rows were held out, so these figures flatter. Use --test or --validation 0.2.")
-        report(model, Results.of(model, X, y), "Training")
-
-
-def _keep_interrupted(model: Model | None, output: Path | None, file: Path) -> None:
-    if model is None:
-        say("Interrupted before training began.")
-        return
-    if output is None:  # in a new file, since nobody asked for any to be replaced
-        names = (Path(f"{file.stem}-interrupted-{n}.safetensors") for n in itertools.count(1))
-        output = next(name for name in names if not name.exists())
-    model.save(output)
-    say(f"Interrupted. Saved the best model so far, from epoch {model.best_epoch}, to {output}")
+        report([(outcome.model, X, y)], "Training")

@@ -2,36 +2,78 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pandas as pd
+
+from gpunn.cli.files.request import FileTable, Format, Wanted
+from gpunn.cli.files.table import read_file
 from gpunn.cli.terminal import say
 from gpunn.errors import InputError
 from gpunn.model import Model
 from gpunn.tables.columns import Column
-from gpunn.tables.files import Format, Wanted, read_file
-from gpunn.tables.intake import fold, listed
+from gpunn.tables.intake import place
+from gpunn.tables.levels import name_of
+from gpunn.tables.names import listed
+from gpunn.tables.spelling import MISSING, Spelling, fold
+from gpunn.tables.tasks import Task
 
 
-def read_for_training(path: Path, targets: Sequence[str], given: Format) -> tuple[Any, Any]:
-    frame = _read(path, Wanted(dict.fromkeys(targets)), given)
-    return _split(frame, targets)
+def read_for_training(
+    path: Path, targets: Sequence[str], given: Format, task: Task | None = None
+) -> FileTable:
+    return _with_targets(_read(path, Wanted(dict.fromkeys(targets), task=task), given), given)
 
 
-def read_for_model(path: Path, model: Model, given: Format, targets: Sequence[str] = ()) -> Any:
-    """(X, y), with each column read as the type that the model was trained on."""
-    encoding = model.fitted.encoding
-    inputs = dict(zip(encoding.names, encoding.columns)) if encoding.names else None
-    kind = Column("category" if model.fitted.targets.dtype == "str" else "number")
-    X, y = _split(_read(path, Wanted(dict.fromkeys(targets, kind), inputs), given), targets)
-    for name, column in (inputs or {}).items():
-        unseen = X[name][(column.codes(X[name]) < 0) & X[name].notna()] if column.levels else ()
-        if len(unseen):
-            values = listed(list(dict.fromkeys(unseen)), 5)
-            say(f"  {name!r} has rare or unseen values in {len(unseen):,} rows: {values}")
-    if targets and kind.kind == "category" and model.classes is not None:
-        y = y.map(lambda label: _as_class(label, model.classes.tolist()), na_action="ignore")
-    return X, y
+def read_for_model(
+    path: Path, model: Model, given: Format, targets: Sequence[str] = (), kept: Sequence[str] = ()
+) -> FileTable:
+    """Each column is read as the type, and in the spelling, that the model was trained on."""
+    encoding, trained = model.fitted.encoding, model.fitted.targets
+    inputs = dict(zip(encoding.labels, encoding.columns))
+    are_labels = trained.task == "classification" and trained.width == 1
+    spellings = dict(zip(trained.names or (), trained.spellings))
+    is_renamed = not set(map(fold, targets)) <= set(map(fold, trained.names or ()))
+    names = dict(zip(targets, trained.names or ())) if is_renamed else {}
+    columns = {
+        name: Column(
+            "category" if are_labels else "number",
+            spelling=spellings.get(names.get(name, name), Spelling()),
+        )
+        for name in targets
+    }
+    if are_labels and targets:
+        given = replace(given, missing=[*given.missing, *columns[targets[0]].spelling.missing])
+    table = _read(path, Wanted(columns, inputs, kept, absent=trained.names or ()), given)
+    _describe_unseen(table.X, inputs)
+    y = table.y.rename(columns=names)
+    if are_labels and y.shape[1] == 1 and model.classes is not None:
+        y = _as_classes(y, model.classes)
+    return _with_targets(replace(table, y=y), given) if targets else table
+
+
+def with_spellings(model: Model, table: FileTable) -> Model:
+    """`model`, remembering how its training file was written."""
+    encoding, targets = model.fitted.encoding, model.fitted.targets
+    found = {name: table.spellings.get(name, Spelling()) for name in [*table.X, *table.y]}
+    columns = [
+        replace(column, spelling=found[name].otherwise(column.spelling))
+        for name, column in zip(encoding.labels, encoding.columns)
+    ]
+    fitted = replace(
+        model.fitted,
+        encoding=replace(encoding, columns=columns),
+        targets=replace(targets, spellings=[found[name] for name in table.y]),
+    )
+    return Model(fitted, model.device)
+
+
+def as_targets(y: Any) -> Any:
+    """One column as a Series, so that predictions are flat."""
+    return y.iloc[:, 0] if y.shape[1] == 1 else y
 
 
 def split_names(values: Sequence[str] | None) -> list[str]:
@@ -43,30 +85,56 @@ def split_names(values: Sequence[str] | None) -> list[str]:
 def describe_columns(model: Model) -> None:
     encoding = model.fitted.encoding
     groups: dict[str, list[str]] = {}
-    for name, column in zip(encoding.names or (), encoding.columns):
-        is_unused = column.kind == "category" and not column.levels
-        group: str = "unused, as no value repeats" if is_unused else column.kind
-        groups.setdefault(group, []).append(name)
+    for name, column in zip(encoding.labels, encoding.columns):
+        groups.setdefault("unused" if column.is_unused else column.kind, []).append(name)
     for kind, names in groups.items():
         say(f"  {kind} ({len(names)}): {listed(names, 12)}")
     classes = "" if model.classes is None else f": {listed(model.classes.tolist(), 12)}"
     say(f"Task: {model.task}{classes}")
 
 
-def _read(path: Path, wanted: Wanted, given: Format) -> Any:
-    frame, notes = read_file(path, wanted, given)
-    say(f"Read {len(frame):,} rows from {path.name} ({'; '.join(notes)})")
-    return frame
+def _read(path: Path, wanted: Wanted, given: Format) -> FileTable:
+    table = read_file(path, wanted, given)
+    say(f"Read {len(table.X):,} rows from {path.name} ({'; '.join(table.notes)})")
+    return table
 
 
-def _split(frame: Any, targets: Sequence[str]) -> tuple[Any, Any]:
-    if frame.shape[1] == len(targets):
-        raise InputError("The file has no columns to learn from, besides the target.")
-    y = frame[list(targets)]
-    return frame.drop(columns=list(targets)), y.iloc[:, 0] if len(targets) == 1 else y
+def _with_targets(table: FileTable, given: Format) -> FileTable:
+    """Only rows that have all their targets."""
+    gaps = table.y.isna().to_numpy()
+    if not gaps.any():
+        return table
+    if not given.drops_missing_targets:
+        raise InputError(
+            f"The target at {place(table.y, *np.argwhere(gaps)[0].tolist())} is missing. Give that "
+            "row a target, or pass --drop-missing-targets."
+        )
+    has_targets = ~gaps.any(axis=1)
+    if not has_targets.any():
+        raise InputError("Every row's target is missing. Check --target and --missing.")
+    say(f"  left out, as the target is missing: {np.count_nonzero(~has_targets):,} rows")
+    return replace(table, X=table.X[has_targets], y=table.y[has_targets])
 
 
-def _as_class(label: Any, classes: list[str]) -> str:
-    """A test file may spell a class in another case than the training file did."""
-    alike = [name for name in classes if fold(name) == fold(str(label))]
-    return alike[0] if len(alike) == 1 else str(label)
+def _describe_unseen(X: Any, inputs: dict[str, Column]) -> None:
+    for name, column in inputs.items():
+        if column.levels:
+            counts = X[name][column.codes(X[name]) < 0].value_counts()
+            counts = counts[[n > 0 and fold(str(v)) not in MISSING for v, n in counts.items()]]
+            if len(counts):
+                values = listed(counts.index.tolist(), 5)
+                say(f"  {name!r} has rare or unseen values in {counts.sum():,} rows: {values}")
+
+
+def _as_classes(y: Any, classes: Any) -> Any:
+    """Labels are matched to the model's classes as any category is to its levels."""
+    cells = y.iloc[:, 0]
+    codes = Column("category", [name_of(label) for label in classes]).codes(cells)
+    for row in np.flatnonzero((codes < 0) & cells.notna().to_numpy()).tolist():
+        if fold(str(cells.iloc[row])) not in MISSING:
+            raise InputError(
+                f"The target at {place(y, row, 0)} is {cells.iloc[row]!r}, which is not among the "
+                f"classes {listed(classes.tolist())}."
+            )
+    labels = pd.Categorical.from_codes(codes, pd.Index(classes.tolist(), dtype=object))
+    return pd.DataFrame({cells.name: labels}, y.index)

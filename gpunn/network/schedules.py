@@ -46,10 +46,11 @@ class Exponential:
 class Cyclic:
     """Rises from 0 and falls back, each cycle twice as long as the last (RealMLP's coslog)."""
 
-    cycles: int = 4
+    cycles: int | None = None  # 4, or more where that keeps the first one short
 
     def factor(self, t: Array, xp: Namespace) -> Array:
-        wave = (1 - xp.cos(2 * math.pi * xp.log2(1 + (2**self.cycles - 1) * t))) / 2
+        lengths = 2 ** (self.cycles or 4) - 1  # of the run, in first cycles
+        wave = (1 - xp.cos(2 * math.pi * xp.log2(1 + lengths * t))) / 2
         return xp.maximum(wave, 1e-3)  # or a run of one step would learn nothing
 
 

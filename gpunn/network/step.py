@@ -26,6 +26,7 @@ class TrainingStep:
     weight_decay: float = 0.0
     penalised: bool = False  # L2 on the weights; its strength is state["l2"], to spare recompiling
     summed: bool = False  # descend on the sum over rows, not the mean
+    least_weight: float = 0.0  # a batch lighter than this takes a step that much smaller
     rate_ratios: Mapping[str, float] = field(default_factory=dict)
     may_be_empty: bool = False  # some batch may have a total weight of 0
     first_position: int = 0  # where this process's rows start in a batch shared with others
@@ -61,13 +62,15 @@ class TrainingStep:
         return sums
 
     def objective_gradient(
-        self, name: str, parameters: Arrays, state: Arrays, sums: Arrays
+        self, name: str, parameters: Arrays, state: Arrays, sums: Arrays, xp: Namespace
     ) -> Array:
         """The gradient that the optimizer follows: penalised, then averaged over row weight."""
         gradient = sums[name]
         if self.penalised and name.startswith("weights"):
             gradient = gradient + state["l2"] * parameters[name]
-        return gradient if self.summed else gradient * (1 / sums["weight"])
+        if self.summed:
+            return gradient
+        return gradient * (1 / xp.maximum(sums["weight"], self.least_weight))
 
     def adjust(
         self, parameters: Arrays, state: Arrays, sums: Arrays, rate: Array, xp: Namespace
@@ -79,7 +82,7 @@ class TrainingStep:
         for name, parameter in parameters.items():
             keys = self._moment_names(name)
             own_rate = rate * self.rate_ratios[name] if name in self.rate_ratios else rate
-            gradient = self.objective_gradient(name, parameters, state, sums)
+            gradient = self.objective_gradient(name, parameters, state, sums, xp)
             change, moments = self.optimizer.update(
                 gradient, [state[key] for key in keys], clocks, own_rate, xp
             )

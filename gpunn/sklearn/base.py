@@ -20,12 +20,12 @@ from gpunn.arrays import Host, to_host
 from gpunn.engines.base import Job, Stacked
 from gpunn.engines.choose import Cost, start_engine
 from gpunn.errors import DivergenceError, InputError
+from gpunn.model.prediction import map_outputs
 from gpunn.network.activations import ACTIVATIONS
 from gpunn.network.losses import Loss, Squared
 from gpunn.network.optimizers import SGD, Adam, Optimizer
 from gpunn.network.passes import Network, as_layers, as_parameters
 from gpunn.network.step import TrainingStep
-from gpunn.prediction import map_outputs
 from gpunn.sklearn.parameters import CONSTRAINTS, Parameters
 from gpunn.sklearn.solvers import Descent, Problem, Resumable, solve_lbfgs
 from gpunn.tables.encoding import Encoding
@@ -126,7 +126,9 @@ class BaseMLP(Parameters, BaseEstimator, ABC):  # type: ignore[misc]
                 f"coefs_ do not fit layers of {sizes}. Fit afresh, with no warm start."
             )
         weight = self._row_weights(y, sample_weight)
-        examples = X, y.astype(dtype), None if weight is None else weight.astype(dtype)
+        if weight is not None:  # a batch of denormal weights would have no reciprocal
+            weight = np.where(weight < np.finfo(dtype).tiny, 0, weight).astype(dtype)
+        examples = X, y.astype(dtype), weight
         self._solve(examples, pair, sizes, incremental)
 
     def _checked(self, X: Any, y: Any, *, reset: bool) -> tuple[Any, Any]:

@@ -13,11 +13,11 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 
 from gpunn.arrays import Host
 from gpunn.errors import InputError
+from gpunn.model.prediction import predictions
 from gpunn.network import losses
-from gpunn.prediction import predictions
 from gpunn.sklearn.base import BaseMLP
 from gpunn.sklearn.parameters import CONSTRAINTS, LossParameter
-from gpunn.tables.targets import Task
+from gpunn.tables.tasks import Task
 from gpunn.training.weights import weights_of_classes
 
 

@@ -167,7 +167,7 @@ def solve_lbfgs(estimator: Any, problem: Problem) -> None:
             part = engine.gradients(*problem.source.fetch(order[:, batch : batch + 1]), key)
             sums = {name: sums.get(name, 0) + array for name, array in part.items()}
         state = {"l2": problem.alpha}
-        slopes = [problem.step.objective_gradient(n, parameters, state, sums) for n in start]
+        slopes = [problem.step.objective_gradient(n, parameters, state, sums, np) for n in start]
         return problem.reported_loss(sums).item(), np.concatenate(slopes, axis=None)
 
     def report(intermediate_result: Any) -> None:

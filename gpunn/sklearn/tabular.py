@@ -13,8 +13,11 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from gpunn.arrays import Host
 from gpunn.errors import InputError
 from gpunn.model import Model
-from gpunn.tables.intake import as_array_or_frame, column_names, is_frame
-from gpunn.tables.targets import Task
+from gpunn.tables.frames import as_frame, as_record, is_frame
+from gpunn.tables.intake import as_array_or_frame, check_row_order
+from gpunn.tables.names import column_names
+from gpunn.tables.raw_targets import RawTargets
+from gpunn.tables.tasks import Task
 from gpunn.training.api import train
 
 
@@ -69,9 +72,10 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
     def _table(self, X: Any, *, reset: bool) -> Any:
         if not reset:
             check_is_fitted(self, "model_")
-        table = as_array_or_frame(X, "X") if hasattr(X, "columns") else X
-        if isinstance(X, list) and np.asarray(X).dtype.kind == "U":
-            table = np.array(X, object)  # keeps the numbers among the text
+            if not isinstance(X, np.ndarray | list) and as_record(X) is not None:
+                return X  # one row, or columns, by name
+        is_ours = isinstance(X, list | np.ma.MaskedArray) or as_frame(X) is not None
+        table = as_array_or_frame(X, "X") if is_ours else X
         if not is_frame(table):
             checks = {"dtype": None, "accept_sparse": "csr", "ensure_all_finite": False}
             table = check_array(table, input_name="X", estimator=self, **checks)
@@ -89,7 +93,7 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
     ) -> Self:
-        y = column_or_1d(y, warn=True)
+        y = column_or_1d(_checked_targets(X, y), warn=True)
         check_classification_targets(y)
         self._train(X, y, "classification", sample_weight, (X_val, y_val))
         self.classes_ = np.asarray(self.model_.classes).astype(y.dtype)
@@ -97,6 +101,10 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
 
     def predict(self, X: Any) -> Host:
         return super().predict(X).astype(self.classes_.dtype)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        check_row_order(X, sample_weight, "sample_weight")
+        return float(super().score(X, _checked_targets(X, y), sample_weight))
 
     def predict_proba(self, X: Any) -> Host:
         table = self._table(X, reset=False)
@@ -114,11 +122,26 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     ) -> Self:
         if y is None:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
-        y = check_array(y, ensure_2d=False, input_name="y", estimator=self)
-        self._train(X, y, "regression", sample_weight, (X_val, y_val))
+        checked = check_array(
+            _checked_targets(X, y), ensure_2d=False, input_name="y", estimator=self
+        )
+        self._train(X, y if is_frame(y) else checked, "regression", sample_weight, (X_val, y_val))
         return self
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        check_is_fitted(self, "model_")
+        check_row_order(X, sample_weight, "sample_weight")
+        truth = self.model_.fitted.targets.aligned(RawTargets.of(y, X, len(np.asarray(y))))
+        return float(super().score(X, truth, sample_weight))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
+
+
+def _checked_targets(X: Any, y: Any) -> Any:
+    """`y`, unless `train` would refuse what scikit-learn's conversions would hide."""
+    if isinstance(y, list | np.ma.MaskedArray) or hasattr(y, "iloc"):
+        RawTargets.of(y, X, len(y))
+    return y

@@ -1,146 +1,186 @@
 """One column of a frame: what it holds, and its cells as numbers or category codes."""
 
 import datetime
-import re
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from numbers import Number
+from numbers import Integral, Number
 from typing import Any
 
 import numpy as np
 
 from gpunn.arrays import Host
 from gpunn.errors import InputError
-from gpunn.tables import text
-from gpunn.tables.intake import fold
-from gpunn.tables.text import Kind, Place, Spelling
+from gpunn.tables import dates, levels, numerals
+from gpunn.tables.spelling import Kind, Place, Spelling
+from gpunn.tables.text import TextColumn, guess_kind
 
-MAX_LEVELS = 256
-_FEW_LEVELS = 32  # with more, a level must occur _MIN_COUNT times to be worth an input
-_MIN_COUNT = 3
 _GUESS_ROWS = 5000
+_YEAR = 365.2425 * 86_400
 
 
 @dataclass(frozen=True)
 class Column:
     kind: Kind
     levels: list[str] = field(default_factory=list)
-    day_first: bool | None = None
+    spelling: Spelling = field(default_factory=Spelling)
+    is_declared: bool = False  # it was a categorical in training
+    loose_hashes: list[str] | None = None  # if `levels` are hashes: those of their loose forms
 
     @classmethod
-    def fit(cls, series: Any) -> "Column":
+    def fit(cls, series: Any, place: Place) -> "Column":
         """Learn from a pandas Series of training rows."""
         kind = _kind(series)
         if kind == "category":
-            return cls(kind, _levels(series))
-        if kind == "date" and series.dtype.kind != "M":
-            return cls(kind, day_first=text.day_first_evidence(_texts(series)))
-        return cls(kind, day_first=series.attrs.get("day_first", {}).get(series.name))
+            is_declared = series.dtype.name == "category"
+            counts = levels.count_levels(_hashable(series), is_declared=is_declared)
+            column = cls(kind, levels.worth_an_input(counts), is_declared=is_declared)
+            return column if levels.are_few(counts) else column.hashed().in_level_order()
+        series = _typed(series)
+        spelling = Spelling(zoned=_is_zoned(series) if series.dtype.kind == "M" else None)
+        if _is_text(series):
+            spelling = TextColumn.of(kind, series).spelling(spelling)
+        if kind == "date" and spelling.first_year is None:
+            seconds = cls(kind, spelling=spelling).numbers(series, place)
+            middle = 1970 + (np.nanmin(seconds) + np.nanmax(seconds)) / 2 / _YEAR
+            spelling = replace(spelling, first_year=int(middle) - 50)
+        return cls(kind, spelling=spelling)
+
+    def hashed(self) -> "Column":
+        """The same column, with no level's name in it."""
+        loose = [levels.digest(levels.loosely(name)) for name in self.levels]
+        return replace(self, levels=list(map(levels.digest, self.levels)), loose_hashes=loose)
+
+    def in_level_order(self) -> "Column":
+        """Sorted by hash, since the order of the names would say something of them."""
+        pairs = sorted(zip(self.loose_hashes or (), self.levels))
+        return replace(self, levels=[p[1] for p in pairs], loose_hashes=[p[0] for p in pairs])
 
     @property
     def width(self) -> int:
         """How many inputs a category becomes: two levels share one, as +1 and -1."""
         return 1 if len(self.levels) == 2 else len(self.levels)
 
+    @property
+    def is_unused(self) -> bool:
+        return self.kind == "category" and not self.levels
+
     def numbers(self, series: Any, place: Place) -> Host:
         """A number or date column as float64, dates in seconds, with NaN for what is missing."""
-        import pandas as pd
-
-        if series.dtype.kind == "O":
-            series = series.astype(object).infer_objects()
-        if self.kind == "date" and series.dtype.kind in "biuf" and series.notna().any():
-            raise InputError(f"Column {series.name!r} held dates in training, but now numbers.")
-        if series.dtype.kind == "M":
-            series = pd.to_datetime(series, utc=True) - pd.Timestamp(0, unit="s", tz="UTC")
+        series = _typed(series)
+        if _is_text(series):
+            text = TextColumn.of(self.kind, _hashable(series), self.spelling.missing)
+            return text.values(text.spelling(self.spelling.otherwise(Spelling("."))), place)
+        holds = "date" if series.dtype.kind == "M" else "number"
+        if holds != self.kind and series.notna().any():
+            raise InputError(
+                f"Column {series.name!r} held {self.kind}s in training, but now {holds}s. "
+                f"Convert it to {self.kind}s."
+            )
+        if holds == "date":
+            is_zoned = _is_zoned(series)
+            if self.spelling.zoned not in (None, is_zoned) and series.notna().any():
+                raise InputError(f"Column {series.name!r} {dates.zone_clash(is_zoned)}.")
+            return dates.as_seconds(series)
         if series.dtype.kind == "m":
             series = series.dt.total_seconds()
-        if series.dtype.kind in "biuf":
-            numbers: Host = series.to_numpy(np.float64, na_value=np.nan)
-            return numbers
-        cells = _texts(series)
-        if self.kind == "number":
-            return text.read_numbers(cells, Spelling(), place)
-        day_first = text.day_first_evidence(cells) if self.day_first is None else self.day_first
-        return text.read_dates(cells, Spelling(day_first=day_first), place)
+        return without_marks(series.to_numpy(np.float64, na_value=np.nan), self.spelling)
+
+    def converted(self, series: Any, place: Place) -> Any:
+        """A number or date column as floats or datetimes."""
+        values = self.numbers(series, place)
+        return as_datetimes(values, self.spelling) if self.kind == "date" else values
 
     def codes(self, series: Any) -> Host:
         """Each cell's place among the levels, or -1 if it is missing or unseen."""
-        codes, values = series.factorize()
-        exact, loose = self._lookups
-        known = [exact.get(name, loose.get(_loosely(name), -1)) for name in map(_spell, values)]
+        codes, values = _hashable(series).factorize()
+        is_exact = self.is_declared and series.dtype.name == "category"
+        known = [self._code(name, is_exact) for name in levels.names_of(values)]
         result: Host = np.array([*known, -1])[codes]
         return result
 
+    def _code(self, name: str, is_exact: bool) -> int:
+        key = str if self.loose_hashes is None else levels.digest
+        for written in name, name.strip():
+            if (code := self._exact_codes.get(key(written), -1)) >= 0 or is_exact:
+                return code
+        return self._loose_codes.get(key(levels.loosely(name)), -1)
+
     @cached_property
-    def _lookups(self) -> tuple[dict[str, int], dict[str, int]]:
-        exact = {level: code for code, level in enumerate(self.levels)}
-        return exact, {_loosely(level): code for level, code in exact.items()}
+    def _exact_codes(self) -> dict[str, int]:
+        return {level: code for code, level in enumerate(self.levels)}
+
+    @cached_property
+    def _loose_codes(self) -> dict[str, int]:
+        keys = self.loose_hashes or list(map(levels.loosely, self.levels))
+        counts = Counter(keys)
+        return {key: code for code, key in enumerate(keys) if counts[key] == 1}
 
 
-def usual_spellings(counts: Iterable[tuple[str, int]]) -> dict[str, str]:
-    """Map names that differ only in case, spacing or a full stop to the commonest.
+def as_datetimes(seconds: Host, spelling: Spelling) -> Any:
+    import pandas as pd
 
-    Short codes keep their case, since "a" and "A", or "Aa" and "AA", often differ on purpose.
-    """
-    usual: dict[str, str] = {}
-    spellings = {}
-    for name, _ in sorted(counts, key=lambda pair: (-pair[1], pair[0])):
-        is_code = len(name.strip()) <= 2 and fold(name) != "no"
-        spellings[name] = usual.setdefault(
-            name.strip() if is_code else _unpunctuated(name), name.strip()
-        )
-    return spellings
+    moments = np.round(seconds * 1e6).astype("datetime64[us]")
+    return pd.to_datetime(moments, utc=bool(spelling.zoned))
+
+
+def without_marks(numbers: Host, spelling: Spelling) -> Host:
+    """NaN in place of each number, such as -999, that the user named as a mark for missing."""
+    marks = [
+        float(m) for m in spelling.missing if m.removeprefix("-").replace(".", "", 1).isdecimal()
+    ]
+    return np.where(np.isin(numbers, marks), np.nan, numbers) if marks else numbers
 
 
 def _kind(series: Any) -> Kind:
     if series.dtype.name == "category":
         return "category"
-    if series.dtype.kind in "biufmM":
-        return "date" if series.dtype.kind == "M" else "number"
     if series.dtype.kind == "c":
         raise InputError(f"Column {series.name!r} holds complex numbers. Split it into two.")
+    if series.dtype.kind in "bfm":
+        return "number"
     present = series.dropna()
     present = present.iloc[:: max(1, len(present) // _GUESS_ROWS)]
-    if len(present) and all(isinstance(v, datetime.date | np.datetime64) for v in present):
+    if not len(present):
+        return "category"  # with no levels, so whatever it holds later is ignored
+    if series.dtype.kind == "M":
         return "date"
-    if all(isinstance(value, Number | np.bool_ | datetime.timedelta) for value in present):
+    if series.dtype.kind in "iu":
+        present = present[abs(present) > numerals.LARGEST_EXACT]
+    cells = _hashable(present).tolist()
+    if all(isinstance(cell, Integral) for cell in cells):
+        return "category" if numerals.are_long_ids(list(set(cells))) else "number"
+    if all(isinstance(cell, datetime.date | np.datetime64) for cell in cells):
+        return "date"
+    if all(isinstance(cell, Number | np.bool_ | datetime.timedelta) for cell in cells):
         return "number"
-    return text.guess_kind(_texts(present))
+    texts = list(map(str, cells))
+    kind = guess_kind(texts)
+    return kind if kind == "category" or TextColumn.of(kind, present).cells else "category"
 
 
-def _texts(series: Any) -> list[str]:
-    return ["" if absent else str(cell) for cell, absent in zip(series, series.isna())]
+def _typed(series: Any) -> Any:
+    """Objects as the one dtype that they all have, if there is one."""
+    return series.astype(object).infer_objects() if series.dtype.kind == "O" else series
 
 
-def _spell(value: Any) -> str:
-    """A level's name. 1 and 1.0 are one level, since a missing cell turns integers to floats."""
-    if isinstance(value, float | np.floating) and float(value).is_integer():
-        return str(int(value))
-    return str(value).strip()
+def _is_text(series: Any) -> bool:
+    return series.dtype.kind not in "biufmM"
 
 
-def _loosely(name: str) -> str:
-    """What is left of a name when a spreadsheet has had its way with case and zeros."""
-    if fold(name) in text.TRUTH:
-        return f"{text.TRUTH[fold(name)]:g}"
-    number = re.fullmatch(r"0*(\d+)(\.0+)?", name)
-    return number[1] if number else _unpunctuated(name)
+def _is_zoned(series: Any) -> bool:
+    return getattr(series.dt, "tz", None) is not None
 
 
-def _unpunctuated(name: str) -> str:
-    return re.sub(r"(?<=[^\W\d])\.$", "", fold(name))
-
-
-def _levels(series: Any) -> list[str]:
-    counts: Counter[str] = Counter()
-    for value, count in series.value_counts().items():
-        if count and fold(name := _spell(value)) not in text.MISSING:
-            counts[name] += count
-    merged: Counter[str] = Counter()
-    for name, usual in usual_spellings(counts.items()).items():
-        merged[usual] += counts[name]
-    is_few = len(merged) <= max(2, min(_FEW_LEVELS, merged.total() // 2))
-    common = sorted(merged, key=lambda name: (-merged[name], fold(name)))[:MAX_LEVELS]
-    return sorted((name for name in common if is_few or merged[name] >= _MIN_COUNT), key=fold)
+def _hashable(series: Any) -> Any:
+    """`series`, unless its cells are lists or the like."""
+    for cell in series if series.dtype == object else ():
+        if not isinstance(cell, str) and (
+            isinstance(cell, tuple) or not isinstance(cell, Hashable)
+        ):
+            raise InputError(
+                f"Column {series.name!r} holds a {type(cell).__name__} in a cell. Spread it over "
+                "several columns, or drop it."
+            )
+    return series

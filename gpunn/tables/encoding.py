@@ -1,22 +1,27 @@
 """How a table's rows become the network's inputs. Fitted on training rows, saved in the model."""
 
 import math
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from gpunn import devices
-from gpunn.arrays import Host, device_of, is_sparse, to_device, to_host
-from gpunn.errors import InputError
+from gpunn.arrays import Host, beside, device_of, is_sparse, to_device, to_host
+from gpunn.errors import GpunnWarning, InputError
 from gpunn.interface import Array
 from gpunn.tables.columns import Column
-from gpunn.tables.intake import Table, column_names, find_columns, is_frame, place, take_rows
+from gpunn.tables.frames import by_position, column_labels, is_frame
+from gpunn.tables.intake import Table, as_rows, as_table, place, take_rows
+from gpunn.tables.names import find_columns, goes_by_name, listed, numbered
 from gpunn.tables.scaling import Scaling
+from gpunn.tables.spelling import MISSING, fold
 
 _CHUNK_CELLS = 2**18
+_MANY_ROWS = 20  # enough for some known level to turn up, if the column is the same
 _DAY = 86_400
 _CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)  # a date also says when in each of these it falls
 
@@ -33,11 +38,14 @@ class Encoding:
     @classmethod
     def fit(cls, sample: Table, place: CellPlace, *, prepares: bool, dtype: str) -> "Encoding":
         """`sample` is a frame or a dense array of training rows, whose cells `place` locates."""
-        names = column_names(sample)
+        names = column_labels(sample)
         columns = [Column("number")] * sample.shape[1]
         if is_frame(sample):
             find_columns(names or [], names or [], "X")  # refuses duplicates
-            columns = [Column.fit(series) for _, series in sample.items()]
+            columns = [
+                Column.fit(series, partial(_in_column, place, index))
+                for index, (_, series) in enumerate(sample.items())
+            ]
         plain = cls(names, columns, None, dtype)
         if prepares:
             numbers = plain._numbers(sample, place, allow_missing=True)
@@ -45,11 +53,11 @@ class Encoding:
             if not fitted.width:
                 raise InputError("X has nothing to learn from: no value in it ever repeats.")
             return fitted
-        for index, column in enumerate(columns):
+        for name, column in zip(plain.labels, columns):
             if column.kind != "number":
                 raise InputError(
-                    f"Column {names[index] if names else index!r} holds a {column.kind}, and this "
-                    'recipe takes numbers as given. Use recipe="tabular", which encodes it.'
+                    f"Column {name!r} holds a {column.kind}, and this recipe takes numbers as "
+                    'given. Use recipe="tabular", which encodes it.'
                 )
         return plain
 
@@ -62,23 +70,45 @@ class Encoding:
         numeric = self.scaling.width if self.scaling else len(self.columns)
         return numeric + sum(column.width for column in self.columns)
 
-    def select(self, table: Table, name: str = "X") -> Table:
-        """The columns that training saw, in its order: by name where both have names."""
-        if is_frame(table):
-            present = [str(label) for label in table.columns]
-            wanted = self.names or [str(index) for index in range(len(self.columns))]
-            are_named = bool(self.names and column_names(table))
-            if present != wanted and (are_named or set(present) == set(wanted)):
-                return table.iloc[:, find_columns(wanted, present, name)]
+    @property
+    def labels(self) -> list[str]:
+        return self.names or numbered(len(self.columns))
+
+    def select(
+        self, X: Any, name: str = "X", others: Collection[str] = (), device: str = devices.CPU
+    ) -> Table:
+        """The columns that training saw, in its order, with any text that holds values read.
+
+        `others` are names, such as the targets', that no column of ours may be taken from.
+        """
+        table = beside(as_table(as_rows(X, self.names, len(self.columns)), name), device)
+        present = column_labels(table)
+        if present and present != self.labels and goes_by_name(self.names, present):
+            table = table.iloc[:, find_columns(self.labels, present, name, others)]
         if table.shape[1] != len(self.columns):
             raise InputError(
                 f"{name} has {table.shape[1]} columns, but the model takes {len(self.columns)}."
             )
         if not is_frame(table) and self._needs_frame:
-            import pandas as pd
+            table = by_position(to_host(take_rows(table, slice(None))))
+        return self._with_text_read(table) if is_frame(table) else table
 
-            return pd.DataFrame(to_host(take_rows(table, slice(None))))
-        return table
+    def warn_of_unseen(self, table: Table) -> None:
+        """A column of many rows with no known level has probably changed its meaning."""
+        if not is_frame(table) or len(table) < _MANY_ROWS:
+            return
+        for index, column in enumerate(self.columns):
+            if not column.levels:
+                continue
+            cells = table.iloc[:, index]
+            if any((column.codes(part) >= 0).any() for part in (cells.iloc[:_MANY_ROWS], cells)):
+                continue
+            if unseen := [v for v in cells.dropna().unique() if fold(str(v)) not in MISSING]:
+                message = (
+                    f"Column {self.labels[index]!r} holds no value that training saw, so it counts "
+                    f"as missing in every row. It holds {listed(list(map(str, unseen)), 3)}."
+                )
+                warnings.warn(message, GpunnWarning, stacklevel=4)
 
     def rows(self, table: Table, rows: Host | slice) -> Array:
         """Encode some rows of a table that `select` returned, on the device where it lies."""
@@ -141,7 +171,17 @@ class Encoding:
 
     @cached_property
     def _needs_frame(self) -> bool:
-        return any(column.kind != "number" for column in self.columns)
+        return any(column.kind != "number" or column.spelling.missing for column in self.columns)
+
+    def _with_text_read(self, frame: Table) -> Table:
+        """Whole columns at once, since one cell can settle how all the others are spelled."""
+        locate, read = _locator(frame, slice(None)), frame
+        for index, (column, dtype) in enumerate(zip(self.columns, frame.dtypes)):
+            if column.kind != "category" and dtype.kind not in "biufmM":
+                read = frame.copy(deep=False) if read is frame else read
+                cells = frame.iloc[:, index]
+                read.isetitem(index, column.converted(cells, partial(_in_column, locate, index)))
+        return read
 
     def _numbers(
         self, part: Table, locate: CellPlace, *, allow_missing: bool, dtype: str = "float64"
@@ -164,14 +204,18 @@ class Encoding:
         return numbers
 
     def _frame_numbers(self, frame: Table, sources: list[int], locate: CellPlace) -> Host:
-        def read(index: int) -> Host:
-            return self.columns[index].numbers(frame.iloc[:, index], lambda r: locate(r, index))
-
-        values = [read(index) for index in sources]
+        values = [
+            self.columns[index].numbers(frame.iloc[:, index], partial(_in_column, locate, index))
+            for index in sources
+        ]
         dates = [v for v, index in zip(values, sources) if self.columns[index].kind == "date"]
         angles = [2 * math.pi * (date % cycle) / cycle for date in dates for cycle in _CYCLES]
         values += [wave(angle).round(9) for angle in angles for wave in (np.sin, np.cos)]
         return np.stack(values).T if values else np.empty((len(frame), 0))
+
+
+def _in_column(locate: CellPlace, column: int, row: int) -> str:
+    return locate(row, column)
 
 
 def _locator(table: Table, rows: Host | slice) -> CellPlace:

@@ -1,9 +1,6 @@
 """Users' inputs as one of three kinds of table: a numeric array, a CSR matrix or a pandas frame."""
 
 import mmap
-import unicodedata
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,14 +8,13 @@ from numpy.ma import MaskedArray
 
 from gpunn.arrays import Host, adopt, device_of, is_instance, is_sparse, to_device
 from gpunn.errors import InputError
+from gpunn.tables.frames import as_frame, as_record, by_position, is_frame, unmasked
+from gpunn.tables.names import column_names
+from gpunn.tables.numerals import LARGEST_EXACT
 
 Table: TypeAlias = Any
 MAX_ROWS = 2**31 - 1  # row numbers are int32
-LINES = "line of the file"  # names the index of a frame that was read from text
-
-
-def is_frame(table: Any) -> bool:
-    return is_instance(table, "pandas", "DataFrame")
+LINES = "line of the file"  # names the index of a frame that was read from a file
 
 
 def as_table(data: Any, name: str = "X") -> Table:
@@ -33,68 +29,51 @@ def as_table(data: Any, name: str = "X") -> Table:
         raise InputError(f"{name} has no columns.")
     if table.shape[0] > MAX_ROWS:
         raise InputError(f"{name} has {table.shape[0]:,} rows; the limit is {MAX_ROWS:,}.")
-    if not is_frame(table) and table.dtype.kind not in "biuf":
-        import pandas as pd
-
-        table = pd.DataFrame(table).infer_objects()
-    return table
+    return table if is_frame(table) or table.dtype.kind in "biuf" else by_position(table)
 
 
 def as_array_or_frame(data: Any, name: str) -> Any:
-    if type(data) is not np.ndarray:
+    if type(data) is not np.ndarray or data.dtype.names:
         if is_sparse(data):
             return data.tocsr()
         try:
-            frame = data if is_frame(data) else _converted_frame(data)
-            data = _converted_array(data, name) if frame is None else frame
+            if (frame := as_frame(data)) is not None:
+                return frame
+            data = _converted_array(data, name)
         except InputError:
             raise
         except (TypeError, ValueError, RuntimeError, BufferError) as error:
             raise InputError(
                 f"{name} cannot be read as a table ({error}). Pass rows of plain numbers or text."
             ) from error
-        if frame is not None:
-            dtypes = frame.dtypes.items()
-            swapped = {n: d.newbyteorder() for n, d in dtypes if str(d)[0] in "<>"}
-            return frame.astype(swapped) if swapped else frame
-    if data.dtype.names:
-        return as_array_or_frame({field: data[field] for field in data.dtype.names}, name)
     if data.dtype.kind == "c":
         raise InputError(f"{name} holds complex numbers. Pass their parts as separate columns.")
     return data
 
 
-def column_names(table: Table) -> list[str] | None:
-    """None if columns are known by position alone."""
-    if not is_frame(table) or list(table.columns) == list(range(table.shape[1])):
-        return None
-    return [str(name) for name in table.columns]
+def as_rows(data: Any, names: list[str] | None, width: int) -> Any:
+    """One row that names its cells, such as a dict or a Series, as a list of that row."""
+    if is_instance(data, "pandas", "Series"):  # which may be a column instead
+        is_row = width > 1 or bool(names and names[0] in data.index and data.name != names[0])
+        if is_row and list(data.index) == list(range(width)):
+            return [data.tolist()]
+        return [data] if is_row else data
+    record = None if isinstance(data, np.ndarray | list) else as_record(data)
+    return [record] if record and all(np.ndim(v) == 0 for v in record.values()) else data
 
 
-def fold(text: str) -> str:
-    """`text` without the differences of case and spacing that people don't mean."""
-    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
-
-
-def find_columns(wanted: Iterable[str], present: Sequence[str], owner: str) -> list[int]:
-    """Where each name is, exactly or else but for case and spacing."""
-    exact = {name: index for index, name in enumerate(present)}
-    loose = {fold(name): index for index, name in enumerate(present)}
-    exact_counts, loose_counts = Counter(present), Counter(map(fold, present))
-    found = []
-    for name in wanted:
-        count = exact_counts[name] or loose_counts[fold(name)]
-        if count > 1:
-            raise InputError(f"{owner} has {count} columns named {name!r}. Rename or drop some.")
-        if not count:
-            raise InputError(f"{owner} has no column {name!r}. Its columns are {listed(present)}.")
-        found.append(exact[name] if name in exact else loose[fold(name)])
-    return found
-
-
-def listed(values: Sequence[Any], most: int = 20) -> str:
-    rest = f" and {len(values) - most:,} more" if len(values) > most else ""
-    return ", ".join(map(repr, values[:most])) + rest
+def check_row_order(X: Any, other: Any, name: str) -> None:
+    """Rows pair by position. Refuse that where two pandas indexes plainly say otherwise."""
+    if not all(is_instance(data, "pandas", "DataFrame", "Series") for data in (X, other)):
+        return
+    ours, theirs = X.index, other.index
+    if len(ours) != len(theirs) or ours.equals(theirs):
+        return
+    if ours.isin(theirs).all() and theirs.isin(ours).all():
+        raise InputError(
+            f"{name}'s index has the labels of X's in another order. Pass it as .loc[X.index] to "
+            "pair rows by label, or as .to_numpy() to pair them by position."
+        )
 
 
 def place(table: Table, row: int, column: int | None = None) -> str:
@@ -122,29 +101,11 @@ def is_mapped(table: Table) -> bool:
     return isinstance(table.obj if isinstance(table, memoryview) else table, mmap.mmap)
 
 
-def _converted_frame(data: Any) -> Any:
-    has_names = isinstance(data[0] if isinstance(data, list) and data else data, Mapping)
-    if has_names or is_instance(data, "pandas", "Series", "Index", "Categorical"):
-        import pandas as pd
-
-        return pd.DataFrame(data)
-    if is_instance(data, "polars", "LazyFrame"):
-        data = data.collect()
-    if is_instance(data, "polars", "DataFrame", "Series"):
-        import pandas as pd
-
-        columns = data.get_columns() if hasattr(data, "get_columns") else [data]
-        # Column by column, since to_pandas needs PyArrow.
-        arrays = {column.name or 0: column.to_numpy() for column in columns}
-        categories = {c.name or 0 for c in columns if str(c.dtype).startswith(("Categ", "Enum"))}
-        return pd.DataFrame(arrays, copy=False).astype(dict.fromkeys(categories, "category"))
-    return data.to_pandas() if is_instance(data, "pyarrow", "Table") else None
-
-
 def _converted_array(data: Any, name: str) -> Any:
+    if isinstance(data, list | tuple) and any(isinstance(row, MaskedArray) for row in data):
+        data = np.ma.stack(data)
     if isinstance(data, MaskedArray):
-        gap: Any = np.nan if data.dtype.kind in "biuf" else None
-        return np.where(np.ma.getmaskarray(data), gap, data.data)
+        return unmasked(data)
     data = adopt(data)
     if device_of(data) != "cpu":
         return data
@@ -152,5 +113,9 @@ def _converted_array(data: Any, name: str) -> Any:
         array = np.asarray(data)
     except ValueError as error:
         raise InputError(f"{name}'s rows must all have the same length: {error}") from None
-    # NumPy would turn the numbers of a mixed list into text.
-    return np.array(data, dtype=object) if array.dtype.kind == "U" and array is not data else array
+    if not isinstance(data, list | tuple) or not array.size:
+        return array
+    # NumPy would turn the numbers of a mixed list into text, and long ids into floats.
+    kind = array.dtype.kind
+    is_lossy = kind == "U" or (kind == "f" and (abs(array) > LARGEST_EXACT).any())
+    return np.array(data, dtype=object) if is_lossy else array

@@ -44,7 +44,9 @@ class Scaling:
             spread = np.where(spread > 0, spread, to_host(_quantiles(distances, (0.5,), xp)[0]))
         factor = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-300)
         median = np.nan_to_num(to_host(centre))
-        flagged = np.flatnonzero(to_host(xp.any(xp.isnan(numbers), axis=0)))
+        # A flag that was always up in training would only mislead once it dropped.
+        is_missing = xp.isnan(numbers)
+        flagged = np.flatnonzero(to_host(xp.any(is_missing, axis=0) & xp.any(~is_missing, axis=0)))
         return cls(median, factor, flagged, *_ramps(_squashed(numbers, median, factor, xp), xp))
 
     @property

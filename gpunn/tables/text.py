@@ -1,69 +1,32 @@
-"""Numbers, dates and missing values, as people write them."""
+"""A column of text: what it holds, how that is spelled, and its values."""
 
-import math
 import re
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Literal, NoReturn, TypeAlias
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from gpunn.arrays import Host
-from gpunn.errors import InputError
-from gpunn.tables.intake import fold
-
-Kind: TypeAlias = Literal["number", "date", "category"]
-Place: TypeAlias = Callable[[int], str]  # says where a column's i-th cell is
-
-MISSING = {"", "na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "\\n", "?"}
-_NO_NUMBER = MISSING | {"none", "-", "--", "\u2013", "\u2014", "."}  # as categories, these are real
-TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-
-_DECORATION = re.compile(r"^([-+]?)\s*[$€£¥]?\s*|\s*[$€£¥%]$")
-_SPACED_THOUSANDS = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3}(?!\d))")
-_NUMBER = {
-    mark: re.compile(
-        rf"[-+]?(([1-9]\d{{0,2}}([{group}]\d{{2,3}})*[{group}]\d{{3}}|\d+)([{mark}]\d*)?"
-        rf"|[{mark}]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?",
-        re.ASCII,
-    )
-    for mark, group in ((".", ","), (",", "."))
-}
-_CLOCK = re.compile(r"(\d\d?):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?")
-_TIME = r"(?:[ t,]+\d{1,2}:\d\d.*)?"
-_DAY_AND_MONTH = re.compile(
-    # The guard leaves out version numbers, such as 1.2.10.
-    rf"(?!(?:\d\.\d\d?|\d\d\.\d)\.\d\d$)(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{{4}}|\d\d){_TIME}"
-)
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_DAY = r"\d\d?(?:st|nd|rd|th)?\.?"
-_CLEAR_DATE = re.compile(
-    rf"(?:\d{{4}}([-/.])\d\d?\1\d\d?|(?:[a-z]+,? )?(?:{_DAY}[- /]?{_MONTH}|{_MONTH} {_DAY})"
-    rf"[-, /]*(?:\d{{4}}|\d\d)){_TIME}"
-)
-
-
-@dataclass(frozen=True)
-class Spelling:
-    """How a column is written; None where that is not known yet."""
-
-    decimal: str | None = "."
-    day_first: bool | None = None
+from gpunn.tables import clocks, dates, numerals
+from gpunn.tables.spelling import MISSING, NO_VALUE, NO_VALUE_CELLS, Kind, Place, Spelling, fold
 
 
 def guess_kind(cells: Sequence[str]) -> Kind:
     """What a column holds. A few stray words don't make a column of numbers a category."""
-    filled = [text for text in map(fold, cells) if text not in _NO_NUMBER]
+    filled = [text for text in map(fold, cells) if text not in NO_VALUE]
     distinct = set(filled)
     if not distinct:
         return "number" if set(map(fold, cells)) <= MISSING else "category"
-    numbers = {text for text in distinct if _marks(text) or _CLOCK.fullmatch(text)}
+    days = dates.dates_among(distinct)
+    times = set(filter(clocks.is_clock, distinct))
+    if times <= days and all(1 <= int(text.split(".")[1]) <= 12 for text in times):
+        times = set()  # 18.01.02 is a date, unless something like 18.30.00 stands beside it
+    numbers = times | set(filter(numerals.is_number, distinct))
     if numbers == distinct:
-        is_code = any(re.fullmatch(r"0\d{2,}", text) for text in numbers)  # such as a postcode
-        return "category" if is_code else "number"
-    dates = {text for text in distinct if _is_date(text)}
-    for kind, fitting in ("number", numbers), ("date", dates):
+        return "category" if _are_codes(numbers) else "number"
+    for kind, fitting in ("number", numbers), ("date", days):
         is_many, is_measured = len(fitting) > 10, not all(map(str.isdecimal, fitting))
         fills_most = sum(text in fitting for text in filled) >= 0.8 * len(filled)
         is_most = len(fitting) >= 0.8 * len(distinct)  # as beside a common "<0.1"
@@ -72,124 +35,57 @@ def guess_kind(cells: Sequence[str]) -> Kind:
     return "category"
 
 
-def is_truth(cells: Sequence[str]) -> bool:
-    """Whether no cell is anything but yes, no, true, false or missing."""
-    return all(text in TRUTH or text in _NO_NUMBER for text in map(fold, cells))
-
-
-def decimal_evidence(cells: Collection[str]) -> set[str]:
-    """The decimal marks that some cell can only be read with."""
-    return {marks[0] for text in set(cells) if len(marks := _marks(fold(text))) == 1}
-
-
-def day_first_evidence(cells: Collection[str]) -> bool | None:
-    """Whether dates such as 01/02/2024 start with the day, if any cell settles it."""
-    matches = [match for text in set(cells) if (match := _DAY_AND_MONTH.fullmatch(fold(text)))]
-    # 24-01-15 may start with its year, so it settles nothing.
-    matches = [match for match in matches if match[2] != "-" or len(match[4]) == 4]
-    if any(int(match[1]) > 12 or match[2] == "." for match in matches):
+def _are_codes(numbers: set[str]) -> bool:
+    if any(re.fullmatch(r"0\d{2,}", text) for text in numbers):  # such as a postcode
         return True
-    return False if any(int(match[3]) > 12 for match in matches) else None
+    if not all(map(str.isdecimal, numbers)):
+        return False
+    return any(len(text) > 300 for text in numbers) or numerals.are_long_ids(
+        list(set(map(int, numbers)))
+    )
 
 
-def read_numbers(cells: Sequence[str], spelling: Spelling, place: Place) -> Host:
-    """float64, with NaN for a missing cell."""
-    joined = "".join(cells)
-    if "_" not in joined and (spelling.decimal == "." or "." not in joined):
-        plain = [c.replace(",", ".") for c in cells] if spelling.decimal == "," else cells
-        try:
-            return np.array([cell or "nan" for cell in plain] if "" in plain else plain, np.float64)
-        except ValueError:
-            pass  # some cell is spelled in a way that needs a closer look
-    only_truth = is_truth(cells)
+@dataclass(frozen=True)
+class TextColumn:
+    """Numbers or dates as text. Each distinct cell is kept, and read, once."""
 
-    def read(text: str) -> float:
-        if only_truth:
-            return TRUTH[text]
-        if clock := _CLOCK.fullmatch(text):
-            return 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3] or 0)
-        values = {mark: _number(text, mark) for mark in _marks(text)}
-        if spelling.decimal is None and len(set(values.values())) > 1:
-            _refuse("could have a decimal mark or a thousands mark. Say which with --decimal")
-        if not values or (spelling.decimal and spelling.decimal not in values):
-            _refuse(
-                "is not a number like the rest of its column. Correct it or leave it empty; or, "
-                "if the column holds categories, say so (--category, or pandas' category dtype)"
-            )
-        return values[spelling.decimal or next(iter(values))]
+    kind: Kind
+    cells: list[str]
+    codes: Host  # each row's place in `cells`, or -1 if it is missing
 
-    return _read_each(cells, read, place)
+    @classmethod
+    def of(cls, kind: Kind, series: Any, missing: Sequence[str] = ()) -> "TextColumn":
+        codes, distinct = series.factorize()
+        cells = [str(cell) for cell in distinct.to_numpy(object)]
+        marks = Spelling(missing=tuple(missing))
+        is_filled = [cell not in NO_VALUE_CELLS for cell in cells]
+        if missing:
+            is_filled = [ok and not marks.marks_missing(c) for c, ok in zip(cells, is_filled)]
+        if all(is_filled):
+            return cls(kind, cells, codes)
+        places = np.append(np.where(is_filled, np.cumsum(is_filled) - 1, -1), -1)
+        return cls(kind, [c for c, ok in zip(cells, is_filled) if ok], places[codes])
 
+    @cached_property
+    def evidence(self) -> Spelling:
+        """What the cells prove about their own spelling."""
+        find = dates.date_evidence if self.kind == "date" else numerals.number_evidence
+        return find(self.cells)
 
-def read_dates(cells: Sequence[str], spelling: Spelling, place: Place) -> Host:
-    """Seconds since 1970, with NaN for a missing cell. A time with no zone is taken as UTC."""
-    from dateutil import parser
+    def spelling(self, known: Spelling) -> Spelling:
+        """The cells' own clear evidence, and `known` for what they leave open."""
+        # A zone must agree with training's, and a few two-digit years prove no century.
+        binding = Spelling(first_year=known.first_year, zoned=known.zoned)
+        spelling = binding.otherwise(self.evidence).otherwise(known)
+        if self.kind == "number" and spelling.minutes_first is None:
+            times = [fold(cell) for cell in self.cells if ":" in cell]
+            if times and not clocks.has_both_forms(times):
+                return replace(spelling, minutes_first=False)
+        return spelling
 
-    def read(text: str) -> float:
-        day_first = False
-        if match := _DAY_AND_MONTH.fullmatch(text):
-            if spelling.day_first is None and int(match[1]) != int(match[3]):
-                _refuse(
-                    "could be read in more than one order. Say which with --day-first or "
-                    "--month-first; or write it as 2024-01-31, or use pandas.to_datetime"
-                )
-            day_first = bool(spelling.day_first)
-            if int(match[3 if day_first else 1]) > 12:
-                _refuse(f"has no month {'second' if day_first else 'first'}, unlike its column")
-        try:
-            if not (match or _CLEAR_DATE.fullmatch(text)):
-                raise ValueError(text)
-            is_iso = re.match(r"\d{4}-\d\d-\d\d($|.\d\d:\d\d[-+:.\dz]*$)", text)
-            moment = (
-                datetime.fromisoformat(text.upper())
-                if is_iso
-                else parser.parse(text.upper(), default=datetime(2000, 1, 1), dayfirst=day_first)
-            )
-        except (ValueError, OverflowError):
-            _refuse("is not a date like the rest of its column. Correct it or leave it empty")
-        return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
-
-    return _read_each(cells, read, place)
-
-
-class _UnreadableError(Exception):
-    pass
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise _UnreadableError(reason)
-
-
-def _read_each(cells: Sequence[str], read: Callable[[str], float], place: Place) -> Host:
-    values = {}
-    for cell in dict.fromkeys(cells):
-        text = fold(cell)
-        try:
-            values[cell] = math.nan if text in _NO_NUMBER else read(text)
-        except _UnreadableError as reason:
-            raise InputError(f"At {place(cells.index(cell))}: {cell!r} {reason}.") from None
-    return np.array([values[cell] for cell in cells], np.float64)
-
-
-def _is_date(text: str) -> bool:
-    return bool(_DAY_AND_MONTH.fullmatch(text) or _CLEAR_DATE.fullmatch(text))
-
-
-def _bare(text: str) -> str:
-    text = text.replace("\u2212", "-")
-    if text.startswith("(") and text.endswith(")"):  # an accountant's negative
-        text = "-" + text[1:-1]
-    elif text.endswith("-"):  # and a ledger's
-        text = "-" + text[:-1]
-    return _SPACED_THOUSANDS.sub("", _DECORATION.sub(lambda match: match[1] or "", text))
-
-
-def _marks(text: str) -> list[str]:
-    """The decimal marks with which `text` is a number."""
-    bare = _bare(text)
-    return [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(bare)]
-
-
-def _number(text: str, mark: str) -> float:
-    value = float(_bare(text).replace("," if mark == "." else ".", "").replace(",", "."))
-    return value / 100 if text.endswith("%") else value
+    def values(self, spelling: Spelling, place: Place) -> Host:
+        """float64 for each row, dates in seconds, with NaN for what is missing."""
+        read = dates.read_dates if self.kind == "date" else numerals.read_numbers
+        values = read(self.cells, spelling, lambda i: place(int(np.argmax(self.codes == i))))
+        by_row: Host = np.append(values, np.nan)[self.codes]
+        return by_row

@@ -8,18 +8,19 @@ import numpy as np
 
 from gpunn import devices
 from gpunn.errors import InputError
-from gpunn.fitted import Fitted, Member
-from gpunn.model import Model
+from gpunn.model.api import Model, Weights
+from gpunn.model.fitted import Fitted, Member
 from gpunn.network.activations import Activation
 from gpunn.network.losses import Loss
 from gpunn.network.optimizers import Optimizer
 from gpunn.network.schedules import Schedule
-from gpunn.tables.targets import Task
+from gpunn.tables.tasks import Task
 from gpunn.training.dataset import Dataset, prepare
 from gpunn.training.monitor import Epoch
 from gpunn.training.options import Options
 from gpunn.training.plan import Plan
 from gpunn.training.run import Outcome, carry_out
+from gpunn.training.signals import termination_raised
 from gpunn.training.team import Ranks, Team
 
 _SMALL_TABLE = 500  # rows; with fewer, none can be spared for good
@@ -83,12 +84,14 @@ def train(
         epochs: The most passes over the rows.
         batch_size: Rows in a step; with `comm`, the total over ranks.
         shuffle: Whether each epoch takes the rows in a new order.
-        validation: A fraction of rows to hold out, an `(X, y)` pair, or 0 for none. The best epoch
-            on these rows is the one returned.
+        validation: A fraction of rows to hold out, an `(X, y)` pair, or 0 for none. The epoch
+            with the lowest loss on these rows is the one returned.
         patience: Stop after this many epochs with no improvement.
-        sample_weight: A weight for each row: 0 is an absent row, and 2 a doubled one.
+        sample_weight: How much each row counts in the loss; a row of weight 0 is absent. Only the
+            ratios matter, except under "classic", whose loss is a sum.
         class_weight: "balanced", or a weight for each class.
-        weights: `[(W, b), ...]` to start from, such as another model's.
+        weights: `[(W, b), ...]` to start from. Another model's `weights` bring its encoding and
+            classes along; bare arrays need a recipe that takes numbers as given.
         seed: Decides the start, the held-out rows, the row order and the dropout masks.
         dtype: "float32" or "float64".
         threads: CPU threads to train with; by default, every core this process may use.
@@ -100,8 +103,10 @@ def train(
     Raises:
         InputError: The data or an option is at fault.
         DeviceUnavailableError: A GPU was asked for, and cannot be used.
-        DivergenceError: Training blew up. Its `model` is the best one until then.
-        KeyboardInterrupt: Re-raised, with the model so far as its `model`.
+        DivergenceError: Training blew up.
+
+    Whatever ends training early (Ctrl-C, SIGTERM as `SystemExit`, divergence, an error in the
+    callback) is raised with the best model so far as its `model`.
     """
     keywords = {name: v for name, v in locals().items() if name in Options.__dataclass_fields__}
     return fit(X, y, keywords | unknown, comm).model
@@ -116,7 +121,7 @@ def fit(
 ) -> Outcome:
     """`train`, which first shows `preview` an untrained model of how the data was understood."""
     team = Team() if comm is None else Ranks(comm)
-    with team.together():
+    with team.together(), termination_raised():
         options = _agreed(Options.checked(keywords), team)
         if options.device != "auto":  # a missing GPU is refused before the data is touched
             devices.select(options.device, fallback=options.fallback)
@@ -127,7 +132,11 @@ def fit(
             return carry_out(Plan(data, options, team))
         # Rehearse with rows held out, to learn when to stop; then train that long on all of them.
         rehearsal = carry_out(Plan(data, replace(options, callback=None, progress=False), team))
-        final = carry_out(Plan(replace(data, held=[data.kept[:0]]), options, team), rehearsal)
+        try:
+            final = carry_out(Plan(replace(data, held=[data.kept[:0]]), options, team), rehearsal)
+        except BaseException as error:
+            error.model = rehearsal.model  # type: ignore[attr-defined]
+            raise
         return replace(final, held_out=rehearsal.held_out)
 
 
@@ -153,11 +162,15 @@ def _agreed(options: Options, team: Team) -> Options:
     own = {"device", "fallback", "engine", "threads", "progress", "callback", "seed"}
     own |= {"sample_weight", "weights"}
     shared = {name: _summary(v) for name, v in vars(options).items() if name not in own}
-    everyone = team.gather((shared, options.seed, options.weights))
+    origin = options.weights.fitted if isinstance(options.weights, Weights) else None
+    everyone = team.gather((shared, options.seed, origin or options.weights))
     for name in shared:
         if len({other[name] for other, _, _ in everyone}) > 1:
             raise InputError(f"The ranks were given different values of {name}. Give all the same.")
-    return replace(options, seed=everyone[0][1], weights=everyone[0][2])
+    _, seed, start = everyone[0]
+    return replace(
+        options, seed=seed, weights=Weights(start) if isinstance(start, Fitted) else start
+    )
 
 
 def _summary(value: Any) -> str:

@@ -36,7 +36,7 @@ class Snapshot:
     parameters: dict[str, Host]
     epoch: int
     score: float = np.inf
-    outputs: Host | None = None  # on its held-out rows
+    temperature: float = 1.0
 
 
 class Monitor:
@@ -47,13 +47,12 @@ class Monitor:
         *,
         validate: Callable[[Stacked], Scores] | None,
         averaging: float,
-        by_error: bool,
         summed: bool,
         patience: int | None,
         report: Callable[["Monitor", float, float | None, float], bool] | None,
     ) -> None:
         self._engine, self._progress, self._validate = engine, progress, validate
-        self._by_error, self._summed = by_error, summed
+        self._summed = summed
         self._patience, self._report = patience, report
         self.needs_each_epoch = bool(validate or patience or report or averaging < 1)
         self._averaging = averaging
@@ -86,7 +85,7 @@ class Monitor:
         if held_out:
             columns["validation_loss"] = held_out.loss[:, None]
             columns["validation_error"] = held_out.error[:, None]
-            scores = held_out.error if self._by_error else held_out.loss
+            scores = held_out.loss
 
         first_rates = rates[:, 0].tolist()
         for member, history in enumerate(self.histories):
@@ -94,9 +93,9 @@ class Monitor:
                 history["learning_rate"] += first_rates
                 for name, values in columns.items():
                     history[name] += values[member].tolist()
-                outputs = held_out.outputs[member] if held_out else None
+                temperature = float(held_out.temperature[member]) if held_out else 1.0
                 own = _member(parameters, member)
-                self._consider(member, Snapshot(own, self.epoch, scores[member], outputs))
+                self._consider(member, Snapshot(own, self.epoch, scores[member], temperature))
 
         loss = float(columns["loss"][:, -1].mean())
         validation_loss = float(held_out.loss.mean()) if held_out else None

@@ -15,8 +15,9 @@ from gpunn.network import losses
 from gpunn.network.activations import ACTIVATIONS, Activation
 from gpunn.network.losses import LOSSES, Loss
 from gpunn.network.optimizers import OPTIMIZERS, Optimizer
-from gpunn.network.schedules import SCHEDULES, Schedule
-from gpunn.tables.targets import TASKS, Targets, Task
+from gpunn.network.schedules import SCHEDULES, Cyclic, Schedule
+from gpunn.tables.targets import Targets
+from gpunn.tables.tasks import TASKS, Task
 from gpunn.training.recipes import RECIPES, Recipe
 
 
@@ -73,8 +74,15 @@ class Options:
         }
         if self.validation is not None:
             given["validation"] = self.validation if isinstance(self.validation, float) else 0.0
-        recipe = RECIPES[self.recipe](task, rows)
-        return replace(recipe, **{name: v for name, v in given.items() if v is not None})
+        usual = RECIPES[self.recipe](task, rows)
+        recipe = replace(usual, **{name: v for name, v in given.items() if v is not None})
+        # A generous limit must not stretch the start of a run, which may be all there is of it.
+        if recipe.schedule == Cyclic():
+            cycles = math.ceil(math.log2(1 + 15 * recipe.epochs / usual.epochs))
+            recipe = replace(recipe, schedule=Cyclic(max(4, cycles)))
+        if recipe.is_tabular:
+            recipe = replace(recipe, averaging=min(1, 40 / min(recipe.epochs, usual.epochs)))
+        return recipe
 
     def loss_and_outputs(self, recipe: Recipe, targets: Targets) -> tuple[Loss, int]:
         """The loss to train with, and how many outputs it needs."""
@@ -87,7 +95,7 @@ class Options:
         elif loss is None and task == "multilabel":
             loss = losses.BinaryCrossEntropy()
         elif loss is None:
-            loss = losses.CrossEntropy(recipe.smoothing)
+            loss = losses.CrossEntropy()
         clashes = {"softmax": task != "classification", "exp": task != "regression"}
         if clashes.get(loss.link):
             raise InputError(f"The loss {loss} does not suit {task}. Choose another, or none.")
@@ -116,7 +124,7 @@ def _one_of(choices: Collection[str]) -> Callable[[str, Any], str]:
 
 def _named(table: Mapping[str, Any], protocol: type) -> Callable[[str, Any], Any]:
     def check(name: str, value: Any) -> Any:
-        if isinstance(value, type) and value.__module__.startswith("gpunn."):
+        if isinstance(value, type) and value.__module__.startswith("gpunn"):
             value = value()
         if isinstance(value, protocol) and not isinstance(value, type):
             return value

@@ -83,6 +83,7 @@ class Plan:
             dropout=recipe.dropout,
             weight_decay=recipe.weight_decay,
             summed=recipe.is_classic,
+            least_weight=1.0,
             rate_ratios=recipe.rate_ratios(self._sizes),
             may_be_empty=self._may_be_empty,
             first_position=self._first_position,

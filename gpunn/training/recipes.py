@@ -10,7 +10,7 @@ from gpunn.arrays import Host
 from gpunn.network.activations import Activation, Mish, ReLU, Sigmoid
 from gpunn.network.optimizers import SGD, Adam, Optimizer
 from gpunn.network.schedules import Constant, Cyclic, Schedule
-from gpunn.tables.targets import Task
+from gpunn.tables.tasks import Task
 
 # Draws one layer's (W, b), given its fan-in, its fan-out and whether it is the last.
 Start = Callable[[np.random.Generator, int, int, bool], tuple[Host, Host]]
@@ -28,15 +28,10 @@ class Recipe:
     schedule: Schedule = field(default_factory=Constant)
     weight_decay: float = 0.0
     dropout: float = 0.0
-    smoothing: float = 0.0
+    averaging: float = 1.0  # each epoch's share in the running average of weights; 1 for none
     validation: float = 0.0
     is_classic: bool = False  # a sigmoid output layer, with squared error summed over rows
     is_tabular: bool = False  # encoded inputs, scaled targets, a rate per tensor, calibration
-
-    @property
-    def averaging(self) -> float:
-        """Each epoch's share in the running average of weights that is kept; 1 for no average."""
-        return min(1, 40 / self.epochs) if self.is_tabular else 1
 
     def rate_ratios(self, sizes: tuple[int, ...]) -> dict[str, float]:
         """Each tensor's learning rate over that of a weight with fan-in 256."""
@@ -84,7 +79,6 @@ def tabular(task: Task, rows: int) -> Recipe:
         schedule=Cyclic(),
         weight_decay=0.3,
         dropout=0.1,
-        smoothing=0.1,
         validation=min(0.2, 50_000 / rows),
         is_tabular=True,
     )

@@ -8,16 +8,15 @@ import numpy as np
 from gpunn import devices
 from gpunn.arrays import Host
 from gpunn.errors import DivergenceError
-from gpunn.fitted import Fitted, Member
 from gpunn.model import Model
+from gpunn.model.fitted import Fitted, Member
 from gpunn.network.passes import as_layers
 from gpunn.training.loop import run_epochs
 from gpunn.training.monitor import Epoch, Monitor, Snapshot
 from gpunn.training.plan import Plan
 from gpunn.training.progress import Progress
 from gpunn.training.safeguards import look_at_ending, sample_losses
-from gpunn.training.team import Team
-from gpunn.training.validation import HeldOut, score, sharpening
+from gpunn.training.validation import TEMPERATURES, HeldOut, refined_temperature, score
 
 _SALVAGE_ROWS = 256
 
@@ -42,6 +41,9 @@ class _Run:
         self._engine = plan.engine()
         self._held = self._held_out()
         self._factors = rehearsal.factors if rehearsal else [1.0] * plan.options.members
+        data = plan.data
+        has_odds = data.targets.task != "regression" and data.loss.link in ("softmax", "sigmoid")
+        self._temperatures = TEMPERATURES if data.recipe.is_tabular and has_odds else np.ones(1)
         self._epochs = rehearsal.model.best_epoch if rehearsal else plan.data.recipe.epochs
 
     def finish(self) -> Outcome:
@@ -52,18 +54,18 @@ class _Run:
         try:
             run_epochs(engine, source, course, watch, monitor)
             look_at_ending(engine, plan.step, source, plan.rows, watch, self._team)
+            kept = monitor.result()
+            factors = self._calibration(kept)
         except DivergenceError as error:
             rows = [plan.rows[0][:: max(1, len(plan.rows[0]) // _SALVAGE_ROWS)]]
             kept = monitor.salvage(lambda own: sample_losses(plan.step, own, source, rows)[0])
             error.model = self._model(kept, monitor)
             raise
-        except KeyboardInterrupt as interrupt:
-            interrupt.model = self._model(monitor.result(), monitor)  # type: ignore[attr-defined]
+        except BaseException as error:
+            error.model = self._model(monitor.result(), monitor)  # type: ignore[attr-defined]
             raise
         finally:
             progress.close()
-        kept = monitor.result()
-        factors = self._calibration(kept, self._team)
         model = self._model(kept, monitor, factors)
         if self._team.size > 1:  # unlike processors may have rounded differently
             model = Model(self._team.gather(model.fitted)[0], plan.device)
@@ -101,30 +103,31 @@ class _Run:
             progress,
             validate=None
             if held is None
-            else partial(score, held, data.loss, data.targets.task, team),
+            else partial(score, held, data.loss, data.targets.task, self._temperatures, team),
             averaging=data.recipe.averaging,
-            by_error=data.recipe.is_tabular,
             summed=data.recipe.is_classic,
             patience=options.patience,
             report=report if any(team.gather(options.callback is not None)) else None,
         )
 
-    def _calibration(self, snapshots: list[Snapshot], team: Team) -> list[float]:
-        held, factors = self._held, list(self._factors)
-        smooths = self._data.recipe.smoothing and self._plan.options.loss is None
-        if smooths and held and self._data.loss.link == "softmax":
-            for member, snapshot in enumerate(snapshots):
-                shares = team.gather((snapshot.outputs, held.y[member], held.weight[member]))
-                if snapshot.outputs is not None:
-                    factors[member] = sharpening(*map(np.concatenate, zip(*shares)))
-        return factors
+    def _calibration(self, snapshots: list[Snapshot]) -> list[float]:
+        if not self._held or len(self._temperatures) == 1:
+            return self._factors
+        stacked = {
+            n: np.stack([s.parameters[n] for s in snapshots]) for n in snapshots[0].parameters
+        }
+        loss, team = self._data.loss, self._team
+        return [
+            1 / refined_temperature(self._held, member, stacked, loss, snapshot.temperature, team)
+            for member, snapshot in enumerate(snapshots)
+        ]
 
     def _model(
         self, snapshots: list[Snapshot], monitor: Monitor, factors: list[float] | None = None
     ) -> Model:
         """Consults no other rank, as none can be after an error."""
         data, members = self._data, []
-        factors = factors or self._calibration(snapshots, Team())
+        factors = factors or [f / s.temperature for f, s in zip(self._factors, snapshots)]
         for snapshot, history, factor in zip(snapshots, monitor.histories, factors):
             *layers, (weights, bias) = as_layers(snapshot.parameters)
             layers = [(np.array(w), np.array(b)) for w, b in layers]

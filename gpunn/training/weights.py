@@ -5,18 +5,25 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.arrays import Host, adopt, to_host
+from gpunn.arrays import Host, to_host
 from gpunn.errors import InputError
-from gpunn.tables.intake import listed
+from gpunn.tables.frames import is_frame
+from gpunn.tables.intake import as_array_or_frame, check_row_order
+from gpunn.tables.names import listed
 from gpunn.tables.targets import Targets
 from gpunn.training.team import Team
 
+_NEGLIGIBLE = 1e-7  # of the mean weight: float32 would lose such a row beside any other
 
-def row_weights(given: Any, rows: int) -> Host | None:
+
+def row_weights(given: Any, X: Any, rows: int) -> Host | None:
     if given is None:
         return None
+    check_row_order(X, given, "sample_weight")
+    cells = as_array_or_frame(given, "sample_weight")
     try:
-        weight = to_host(adopt(given)).astype(np.float64)
+        weight = cells.to_numpy(np.float64).squeeze(1) if is_frame(cells) else to_host(cells)
+        weight = weight.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise InputError(f"sample_weight must hold numbers: {error}") from None
     if weight.shape != (rows,):
@@ -24,9 +31,26 @@ def row_weights(given: Any, rows: int) -> Host | None:
     if (bad := ~((weight >= 0) & np.isfinite(weight))).any():
         raise InputError(
             f"sample_weight at row {bad.argmax()} is {weight[bad.argmax()]}, but a weight must be "
-            "finite, and 0 or more."
+            "present, finite, and 0 or more."
         )
     return weight
+
+
+def relative(weight: Host | None, team: Team) -> Host | None:
+    """Weights whose mean is 1 over the rows that count, for a loss that is a mean."""
+    largest = max(team.gather(0.0 if weight is None else weight.max()))
+    if not largest:
+        return weight
+    if weight is None:
+        raise InputError("Some ranks were given sample_weight, and some not. Give it to all.")
+
+    def mean(weight: Host) -> float:
+        total, count = team.sum(np.array([weight.sum(), np.count_nonzero(weight)]))
+        return float(total / count)
+
+    weight = weight / largest
+    weight[weight < _NEGLIGIBLE * mean(weight)] = 0
+    return weight / mean(weight)
 
 
 def weights_of_classes(given: Any, classes: Host, totals: Host) -> Host:
@@ -37,8 +61,9 @@ def weights_of_classes(given: Any, classes: Host, totals: Host) -> Host:
     if not isinstance(given, Mapping):
         raise InputError(f'class_weight must be "balanced" or a dict by class, not {given!r}.')
     known = classes.tolist()
+    is_known = set(known).__contains__
     for label, value in given.items():
-        if label not in known:
+        if not is_known(label):
             raise InputError(f"class_weight has {label!r}, but the classes are {listed(known)}.")
         if not (isinstance(value, int | float | np.number) and 0 <= value < np.inf):
             raise InputError(f"class_weight of {label!r} must be 0 or more, not {value!r}.")

@@ -9,26 +9,10 @@ import pandas as pd
 import pytest
 
 import gpunn
-from gpunn.cli import main
 from tests.helpers import DATA, shared
 
 IRIS = DATA / "iris_train.csv"
 QUICK = ["--hidden", "16", "--epochs", "80"]
-
-
-@pytest.fixture
-def run(capsys, monkeypatch, tmp_path):
-    """Run the command in an empty folder, and give (status, standard output, standard error)."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.showwarning", None)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["gpunn", *map(str, words)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return ending.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_train_predict_and_evaluate(run, tmp_path):
@@ -43,7 +27,8 @@ def test_train_predict_and_evaluate(run, tmp_path):
     frame, model = pd.read_csv(file), gpunn.load("m")
     assert run("predict", "m", file)[1].split() == ["SPECIES", *model.predict(frame)]
     probabilities = pd.read_csv(io.StringIO(run("predict", "m", file, "--probabilities")[1]))
-    assert list(probabilities) == ["Adelie", "Chinstrap", "Gentoo"]
+    assert list(probabilities) == ["SPECIES", "Adelie", "Chinstrap", "Gentoo"]
+    assert probabilities.pop("SPECIES").tolist() == model.predict(frame).tolist()
     np.testing.assert_allclose(probabilities, model.predict_proba(frame), rtol=1e-5)
     accuracy = (model.predict(frame) == frame["species"]).mean()
     assert accuracy > 0.97 and f"accuracy {accuracy:.4f}" in run("evaluate", "m", file)[1]

@@ -119,7 +119,7 @@ def test_prediction_in_chunks_matches_the_cpu(cupy, form, monkeypatch):
     forms = {"numbers": y * 5, "text": y.astype(str), "one_hot": np.eye(3)[y], "binary": y > 0}
     on_cpu = gpunn.train(X, forms[form], device="cpu", members=2, dtype="float64", **SMALL)
     model = on_cpu.to("cuda")
-    monkeypatch.setattr("gpunn.prediction._CHUNK_CELLS", 700)
+    monkeypatch.setattr("gpunn.model.prediction._CHUNK_CELLS", 700)
     for rows in X, cupy.asarray(X):
         for method in "predict", "predict_members":
             found = gpunn.arrays.to_host(getattr(model, method)(rows))

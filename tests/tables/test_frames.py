@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import gpunn
-from gpunn.tables.columns import MAX_LEVELS
+from gpunn.tables.levels import MAX_LEVELS
 from gpunn.tables.scaling import Scaling
 from tests.helpers import flat
 
@@ -31,7 +31,7 @@ def test_every_kind_of_table_gives_the_same_model():
     frame = pd.DataFrame(columns)
     expected = gpunn.train(frame, y, **QUICK)
     assert expected.score(frame, y) == 1
-    typed = frame.convert_dtypes().assign(day=pd.to_datetime(frame["day"]).dt.tz_localize("UTC"))
+    typed = frame.convert_dtypes().assign(day=pd.to_datetime(frame["day"]))
     for table, labels in [
         (pl.DataFrame(columns), pl.Series(y)),
         (pl.DataFrame(columns).cast({"colour": pl.Categorical}), y),
@@ -54,7 +54,9 @@ def test_columns_are_matched_by_name():
     np.testing.assert_array_equal(model.predict_proba(shuffled), model.predict_proba(frame))
     with pytest.raises(gpunn.InputError, match="no column 'flag'"):
         model.predict(frame.drop(columns="flag"))
-    unseen, absent = (model.predict_proba(frame.assign(colour=c)) for c in ("mauve", None))
+    absent = model.predict_proba(frame.assign(colour=None))
+    with pytest.warns(gpunn.GpunnWarning, match="'colour' holds no value.*'mauve'"):
+        unseen = model.predict_proba(frame.assign(colour="mauve"))
     np.testing.assert_array_equal(unseen, absent)
     for row in 0, 1, 7:  # a single row has too little in it to guess types from
         one = pd.DataFrame({name: values[row : row + 1] for name, values in columns.items()})
@@ -71,14 +73,16 @@ def test_absence_carries_signal():
 
 def test_the_day_of_the_week_can_be_learned():
     days = pd.DataFrame({"day": pd.date_range("2020-01-01", periods=900)})
-    weekend = days["day"].dt.dayofweek > 4
+    weekend = days["day"].dt.day_of_week > 4
     assert gpunn.train(days[:700], weekend[:700], **QUICK).score(days[700:], weekend[700:]) > 0.97
 
 
 def test_ids_and_thousands_of_levels_make_few_inputs():
     rows = np.arange(20_000)
     frame = pd.DataFrame({"id": [f"u{i}" for i in rows], "zone": [f"z{i % 4000}" for i in rows]})
-    assert gpunn.train(frame, rows % 2, hidden=2, epochs=1).weights[0][0].shape[0] <= MAX_LEVELS + 2
+    with pytest.warns(gpunn.GpunnWarning, match="Left out of training.*: 'id'"):
+        model = gpunn.train(frame, rows % 2, hidden=2, epochs=1)
+    assert model.weights[0][0].shape[0] <= MAX_LEVELS + 2
 
 
 def test_the_encoding_is_fitted_on_training_rows_only():

@@ -49,8 +49,7 @@ class _Program:
         with flushing_denormals(f):
             f.loop(0, "%rows", _TILE_ROWS, tile)
         caller.module.define(f, "forward")
-        self._library = Library(str(caller.module), target.processor)
-        self.run = self._library.function("forward", 5)
+        self.run = Library(str(caller.module), target.processor).function("forward", 5)
 
 
 _compile = functools.lru_cache(maxsize=32)(_Program)

@@ -2,12 +2,13 @@
 
 import ctypes
 import functools
-import os
 import platform
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from gpunn.devices import environment_flag
 from gpunn.errors import CompileError
 
 
@@ -35,7 +36,7 @@ def _llvm() -> Any:
 
 def host() -> Processor:
     """The processor to generate code for. GPUNN_AVX512=0 gives AVX2 code on an AVX-512 one."""
-    return _host(os.environ.get("GPUNN_AVX512") != "0")
+    return _host(environment_flag("GPUNN_AVX512", default=True))
 
 
 @functools.cache
@@ -51,18 +52,22 @@ def _host(allow_avx512: bool) -> Processor:
 
 
 class Library:
-    """Machine code, which lives as long as this object does."""
+    """Machine code, which lives as long as this object or any of its functions does."""
 
     def __init__(self, source: str, processor: Processor) -> None:
         llvm = _llvm()
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=processor.name, features=processor.features, opt=2, jit=True
         )
+        context = llvm.create_context()  # the global one never frees a constant or a type
+        owned = [context]
+        # The garbage collector frees a cycle in any order, and LLVM crashes if its context goes
+        # first. What a finalizer holds is never part of such a cycle.
+        weakref.finalize(self, _close_latest_first, owned).atexit = False
         try:
-            # A context of its own, since the global one never frees a constant or a type.
-            module = llvm.parse_assembly(source, context=llvm.create_context())
+            owned.append(module := llvm.parse_assembly(source, context=context))
             module.verify()
-            self._engine = llvm.create_mcjit_compiler(module, machine)
+            self._engine = owned[-1] = llvm.create_mcjit_compiler(module, machine)  # takes both
             self._engine.finalize_object()
         except RuntimeError as error:
             raise CompileError(f"LLVM refused the generated code: {error}") from error
@@ -70,4 +75,11 @@ class Library:
     def function(self, name: str, arguments: int) -> Callable[..., None]:
         """A function of addresses and integers. Calling it releases the GIL."""
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)
-        return signature(self._engine.get_function_address(name))
+        function: Any = signature(self._engine.get_function_address(name))
+        function.library = self  # its code must outlive it
+        return function  # type: ignore[no-any-return]
+
+
+def _close_latest_first(resources: list[Any]) -> None:
+    while resources:
+        resources.pop().close()

@@ -66,7 +66,7 @@ class Program:
             self._write_gradients(kernels)
             write_worker(caller.module, split.shards)
             launches = ["gradients"]
-        self._library = library = Library(str(caller.module), target.processor)
+        library = Library(str(caller.module), target.processor)
         self.launches = [library.function(x, 4) if isinstance(x, str) else x for x in launches]
         self.adjust = library.function("adjust", 4)
         self.work = None if split.style == "blas" else library.function("work", 6)

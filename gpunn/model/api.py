@@ -4,20 +4,34 @@ import copy
 import os
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from gpunn import devices, storage
-from gpunn.arrays import Host, beside, device_of, like, to_host
+from gpunn import devices
+from gpunn.arrays import Host, device_of, like, to_host
 from gpunn.errors import InputError
-from gpunn.fitted import Fitted
+from gpunn.files import write_atomically
 from gpunn.interface import Array
+from gpunn.model import storage
+from gpunn.model.fitted import Fitted
+from gpunn.model.prediction import map_outputs, predictions
 from gpunn.network.activations import Activation
 from gpunn.network.passes import Network
-from gpunn.prediction import map_outputs, predictions
-from gpunn.tables.intake import as_table
-from gpunn.tables.targets import Answers, Task
+from gpunn.tables.raw_targets import RawTargets
+from gpunn.tables.tasks import Task
+
+
+class Weights(list[tuple[Host, Host]]):
+    """A model's layers. They mean nothing without its encoding, so they remember whose they are."""
+
+    def __init__(self, fitted: Fitted) -> None:
+        super().__init__(fitted.members[0].layers)
+        self.fitted = fitted
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
 
 
 class Model:
@@ -60,7 +74,7 @@ class Model:
         """`[(W, b), ...]` on the encoded inputs, with W of shape (fan_in, fan_out)."""
         if len(self.fitted.members) > 1:
             raise AttributeError("An ensemble has no single weights. Use model.members[i].weights.")
-        return self.fitted.members[0].layers
+        return Weights(self.fitted)
 
     @property
     def history(self) -> dict[str, list[float]]:
@@ -104,11 +118,12 @@ class Model:
         predicted = to_host(self._map(X, self._answer))
         if not len(predicted):
             raise InputError("X has no rows to score.")
-        truth = self.fitted.targets.aligned(Answers.of(y, len(predicted)))
+        truth = self.fitted.targets.aligned(RawTargets.of(y, X, len(predicted)))
         predicted = predicted.reshape(truth.shape)
         if self.task != "regression":
             return float((predicted == truth).all(axis=1).mean())
-        truth = truth.astype(np.float64)
+        size = np.maximum(abs(truth.astype(np.float64)).max(axis=0), 1e-300)  # so squares fit
+        truth, predicted = truth / size, predicted / size
         error, spread = ((predicted - truth) ** 2).mean(axis=0), truth.var(axis=0)
         unexplained = np.divide(error, spread, out=np.sign(error), where=spread > 0)
         return float(1 - unexplained.mean())
@@ -119,10 +134,20 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. A file already at `path` is replaced only on success."""
-        storage.save(self.fitted, path)
+        write_atomically(path, storage.to_bytes(self.fitted))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self.fitted, devices.CPU)  # a pickle must open where there is no GPU
+    def __getstate__(self) -> dict[str, Any]:
+        """The model's file, which every later release can open, and the code that it lacks."""
+        activation = self.fitted.activation
+        own = activation if storage.is_users_own(activation) else None
+        return {"file": storage.to_bytes(self.fitted), "activation": own}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.fitted = storage.from_bytes(state["file"], "This pickle", state["activation"])
+        self._device = devices.CPU  # a pickle must open where there is no GPU
+
+    def __copy__(self) -> "Model":
+        return Model(self.fitted, self.device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         return Model(copy.deepcopy(self.fitted, memo), self.device)
@@ -135,7 +160,8 @@ class Model:
 
     def _map(self, X: Any, finish: Callable[[list[Array]], Array]) -> Array:
         fitted = self.fitted
-        table = fitted.encoding.select(beside(as_table(X), self.device))
+        table = fitted.encoding.select(X, others=fitted.targets.names or (), device=self.device)
+        fitted.encoding.warn_of_unseen(table)
         layers = [member.layers for member in fitted.members]
         job = Network(fitted.activation, len(layers[0])), layers, fitted.encoding, table
         gpu = device_of(table) if self.device == devices.CPU else self.device
@@ -167,4 +193,5 @@ def load(
     activation: Activation | None = None,
 ) -> Model:
     """Open a saved model. One that was trained with your own activation needs it again."""
-    return Model(storage.load(path, activation), devices.select(device, fallback=fallback))
+    fitted = storage.from_bytes(Path(path).read_bytes(), os.fspath(path), activation)
+    return Model(fitted, devices.select(device, fallback=fallback))

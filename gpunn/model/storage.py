@@ -3,9 +3,6 @@
 import dataclasses
 import hashlib
 import json
-import os
-import uuid
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,67 +11,56 @@ import safetensors.numpy
 
 from gpunn.arrays import Host
 from gpunn.errors import InputError, ModelFileError
-from gpunn.fitted import Fitted, Member
+from gpunn.model import migrations
+from gpunn.model.fitted import Fitted, Member
 from gpunn.network.activations import ACTIVATIONS, Activation
 from gpunn.tables.columns import Column
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.scaling import Scaling
+from gpunn.tables.spelling import Spelling
 from gpunn.tables.targets import Targets
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 
 
-def save(fitted: Fitted, path: str | os.PathLike[str]) -> None:
+def to_bytes(fitted: Fitted) -> bytes:
     description, arrays = _describe(fitted)
     text = json.dumps(description, default=lambda number: number.item())
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     metadata = {"gpunn": str(FORMAT_VERSION), "model": text, "sha256": _checksum(text, arrays)}
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    return safetensors.numpy.save(arrays, metadata)
 
 
-def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    destination = Path(os.path.realpath(path))
-    if destination.exists() and not destination.is_file():  # never replace a device or a pipe
-        destination.write_bytes(content)
-        return
-    draft = destination.with_name(f".{uuid.uuid4().hex}.tmp")
+def from_bytes(content: bytes, name: str, activation: Activation | None) -> Fitted:
+    damaged = f"{name} is damaged, or is not a gpunn model"
     try:
-        with draft.open("xb") as file:
-            if destination.exists():
-                draft.chmod(destination.stat().st_mode)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(destination)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def load(path: str | os.PathLike[str], activation: Activation | None) -> Fitted:
-    Path(path).open("rb").close()  # a missing file gets Python's usual error
-    damaged = f"{path} is damaged, or is not a gpunn model"
-    try:
-        with safetensors.safe_open(path, "numpy") as file:
-            metadata = file.metadata() or {}
-            _check_version(path, metadata.get("gpunn", ""), damaged)
-            arrays = {name: file.get_tensor(name) for name in list(file.keys())}
+        arrays = safetensors.numpy.load(content)
+        length = int.from_bytes(content[:_LENGTH_BYTES], "little")
+        header = json.loads(content[_LENGTH_BYTES : _LENGTH_BYTES + length])
+        metadata = header.get("__metadata__", {})
+        _check_version(name, metadata.get("gpunn", ""), damaged)
         if metadata["sha256"] != _checksum(metadata["model"], arrays):
             raise ModelFileError(f"{damaged}: its checksum is wrong. Copy or save it again.")
-        return _restore(json.loads(metadata["model"]), arrays, activation)
+        description = json.loads(metadata["model"])
+        migrations.upgrade(description, int(metadata["gpunn"]))
+        return _restore(description, arrays, activation)
     except InputError:
         raise
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
         raise ModelFileError(f"{damaged} ({error}). Copy or save it again.") from error
 
 
-def _check_version(path: str | os.PathLike[str], version: str, damaged: str) -> None:
+def is_users_own(activation: Activation) -> bool:
+    return type(activation) not in ACTIVATIONS.values()
+
+
+def _check_version(name: str, version: str, damaged: str) -> None:
     if not version.isdecimal():
         raise ModelFileError(f"{damaged}: it has no format version.")
     if int(version) > FORMAT_VERSION:
         raise ModelFileError(
-            f"{path} has format version {version}, which is newer than this gpunn's "
+            f"{name} has format version {version}, which is newer than this gpunn's "
             f"{FORMAT_VERSION}. Upgrade gpunn to open it."
         )
 
@@ -117,7 +103,8 @@ def _describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
             "dtype": encoding.dtype,
         },
         "targets": {
-            name: getattr(targets, name) for name in ("task", "width", "is_flat", "dtype", "names")
+            **{n: getattr(targets, n) for n in ("task", "width", "is_flat", "dtype", "names")},
+            "spellings": [dataclasses.asdict(spelling) for spelling in targets.spellings],
         },
         "classes": None
         if targets.classes is None
@@ -137,7 +124,8 @@ def _restore(description: Any, arrays: dict[str, Host], activation: Activation |
         history = {name: own[name].tolist() for name in member["history"]}
         members.append(Member(layers, history, member["epoch"]))
     inputs, classes, scaling = description["inputs"], description["classes"], section("inputs.")
-    columns = [Column(**column) for column in inputs["columns"]]
+    columns = [Column(**c | {"spelling": _spelling(c["spelling"])}) for c in inputs["columns"]]
+    targets = description["targets"]
     return Fitted(
         members,
         _restore_activation(description["activation"], activation),
@@ -146,13 +134,17 @@ def _restore(description: Any, arrays: dict[str, Host], activation: Activation |
             inputs["names"], columns, Scaling(**scaling) if scaling else None, inputs["dtype"]
         ),
         Targets(
-            **description["targets"],
+            **targets | {"spellings": list(map(_spelling, targets["spellings"]))},
             classes=classes and np.array(classes["values"], classes["dtype"]),
             centre=arrays.get("targets.centre"),
             scale=arrays.get("targets.scale"),
         ),
         description["engine"],
     )
+
+
+def _spelling(saved: Any) -> Spelling:
+    return Spelling(**saved | {"missing": tuple(saved["missing"])})
 
 
 def _restore_activation(saved: Any, given: Activation | None) -> Activation:

@@ -13,7 +13,7 @@ from gpunn.network.losses import LINKS, row_sum
 from gpunn.network.passes import Network, as_parameters
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import Table
-from gpunn.tables.targets import Task
+from gpunn.tables.tasks import Task
 
 _CHUNK_CELLS = 2**21
 

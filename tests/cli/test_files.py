@@ -1,10 +1,16 @@
+import gzip
+import io
+import zipfile
+
 import numpy as np
 import pandas as pd
 import pytest
 
 import gpunn
+from gpunn.cli.files.request import Format, Wanted
+from gpunn.cli.files.table import read_file
 from gpunn.tables.columns import Column
-from gpunn.tables.files import Format, Wanted, read_file
+from gpunn.tables.spelling import Spelling
 
 CLEAN = """\
 price,town,sold,kind
@@ -36,7 +42,8 @@ def read(tmp_path):
     def read(content, wanted=None, **given):
         path = tmp_path / "table.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_file(path, wanted or Wanted({"kind": None}), Format(**given))[0]
+        table = read_file(path, wanted or Wanted({"kind": None}), Format(**given))
+        return pd.concat([table.X, table.y], axis=1)
 
     return read
 
@@ -92,6 +99,13 @@ def test_spellings_that_differ_in_case_are_one_level(read):
         ("x,kind\n01/02/2024,a\n03/04/2024,b\n", "line 2, column 'x'.*--day-first"),
         ("x,kind\n13/02/2024,a\n03/14/2024,b\n", "line 3, column 'x'.*no month second"),
         ("x,kind\n24-01-15,a\n23-03-17,b\n", "line 2, column 'x'.*more than one order"),
+        ("5.1,kind\n4.9,kind\n6.2,other\n", "Line 1 .* looks like data.*--no-header"),
+        ("1,2,a\nx,n,kind\n3,4,a\n5,6,b\n", "Line 1 .* above the header on line 2"),
+        ("x,kind,n\n1,a,5\n2,b\n3,a,7\n", "Line 3 .* has 2 cells"),
+        ("x kind n\n1 a 5\n2 b\n3 a\n", "Line 3 .* has 2 cells"),
+        ("x,kind\n" + "1.5,a\n" * 5000 + "oops,b\n1,a\n", "line 5002, column 'x': 'oops'"),
+        ('x,kind\n1,"a\nb"\n\n' + "1.5,a\n" * 9 + "oops,b\n", "line 14, column 'x': 'oops'"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-20], "cannot be unpacked"),
         ('x,kind\n"z,v\nq,u\nw",v\n', "Line 2 .*quot"),
         (bytes(range(256)) * 9, "not text"),
         (b"PAR1 and then nothing", "damaged Parquet"),
@@ -111,14 +125,14 @@ def test_options_settle_what_is_ambiguous(read):
 
 
 def test_a_models_column_types_are_not_guessed_again(read):
-    inputs = {"code": Column("category"), "day": Column("date", day_first=True)}
+    inputs = {"code": Column("category"), "day": Column("date", spelling=Spelling(day_first=True))}
     frame = read("day,junk,code\n01/02/2024,x,12\n", Wanted(inputs=inputs))
     assert frame.iloc[0].tolist() == ["12", pd.Timestamp("2024-02-01")]
 
 
 def test_types_are_judged_from_all_over_a_long_file(read, monkeypatch):
-    monkeypatch.setattr("gpunn.tables.files._SAMPLE_CELLS", 1)
-    monkeypatch.setattr("gpunn.tables.files._CHUNK_CELLS", 300)
+    monkeypatch.setattr("gpunn.cli.files.rows._SAMPLE_ROWS", (9, 9))
+    monkeypatch.setattr("gpunn.cli.files.cells._CHUNK_CELLS", 300)
     frame = read("x,n,kind\n" + ",1,a\n" * 2000 + "late,70000.5,b\n" * 1000)
     assert frame.iloc[-1].tolist() == ["late", 70000.5, "b"] and frame["n"].iloc[0] == 1
 
@@ -132,3 +146,87 @@ def test_cells_that_only_look_like_something_else(read):
 def test_parquet(read):
     frame = read(pd.DataFrame(EXPECTED).to_parquet())
     np.testing.assert_equal({name: frame[name].tolist() for name in frame}, EXPECTED)
+
+
+def zipped(**files):
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return packed.getvalue()
+
+
+def workbook(frame, **options):
+    book = io.BytesIO()
+    frame.to_excel(book, index=False, **options)
+    return book.getvalue()
+
+
+@pytest.mark.parametrize(
+    "pack",
+    [
+        lambda: gzip.compress(CLEAN.encode()),
+        lambda: zipped(**{"data/t.csv": CLEAN, "__MACOSX/data/._t.csv": "junk"}),
+        lambda: workbook(pd.DataFrame(EXPECTED)),
+        lambda: workbook(pd.DataFrame(EXPECTED), startrow=3, startcol=2),
+    ],
+)
+def test_packed_files_and_workbooks(read, pack):
+    frame = read(pack())
+    np.testing.assert_equal({name: frame[name].tolist() for name in frame}, EXPECTED)
+
+
+def test_an_archive_past_the_limit_or_of_several_files_is_refused(read, monkeypatch):
+    with pytest.raises(gpunn.InputError, match="holds 2 files"):
+        read(zipped(a=CLEAN, b=CLEAN))
+    monkeypatch.setattr("gpunn.cli.files.content.MAX_UNPACKED", 100)
+    for content in gzip.compress(CLEAN.encode()), zipped(a=CLEAN), workbook(pd.DataFrame(EXPECTED)):
+        with pytest.raises(gpunn.InputError, match="unpacks to more than the limit"):
+            read(content)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "    x   kind\n  1.5      a\n -2.0 \t    b\n",
+        '"x" "kind"\n"1" 1.5 "a"\n"2" -2 "b"\n',
+        '"x"\t"kind"\n"first"\t1.5\ta\n"second"\t-2\tb\n',
+        "x,kind,spare\n1.5,a,\n-2,b\n",
+        "| x | kind |\n|---|:---:|\n| 1.5 | a |\n| -2 | b |\n",
+        "x,kind\n1.5,a\nx,kind\n-2,b\n",
+        'x,kind,note\n1.5,a,"Dear Sir,\nthanks, again,\nyours"\n-2,b,' + "long " * 40_000 + "\n",
+    ],
+    ids=range(7),
+)
+def test_ordinary_layouts(read, content):
+    assert read(content)[["x", "kind"]].to_numpy().tolist() == [[1.5, "a"], [-2, "b"]]
+
+
+def test_a_row_that_starts_with_a_hash_is_data_if_it_is_as_wide_as_the_header(read):
+    frame = read("# made today\ntag,kind\n#one,a\n# a remark\n#two,\n# 3,b\n")
+    assert frame["tag"].tolist() == ["#one", "#two", "# 3"] and frame.index.tolist() == [3, 5, 6]
+
+
+def test_headers_of_numbers(read):
+    wanted, rows = Wanted({"2": None}), "5,6,7\n8,9,7\n"
+    assert read("0,1,2\n" + rows, wanted)["2"].tolist() == [7, 7]
+    assert read("4,3,2\n" + rows, wanted, has_header=True)["2"].tolist() == [7, 7]
+    assert read("4,3,2\n" + rows, wanted, has_header=False)["2"].tolist() == [3, 6, 9]
+
+
+def test_the_quick_way_and_the_careful_one_agree(read, monkeypatch):
+    monkeypatch.setattr("gpunn.cli.files.cells._CHUNK_CELLS", 1)
+    rng, rows = np.random.default_rng(0), 3000
+    table = pd.DataFrame(
+        {
+            "x": np.where(rng.random(rows) < 0.1, np.nan, rng.normal(size=rows).round(5)),
+            "n": np.arange(rows) ** 2,
+            "rare": np.where(np.arange(rows) == 1234, 0.5, np.nan),
+            "at": pd.date_range("2024-01-01", periods=rows, freq="61s"),
+            "kind": rng.choice(['5" pipe', "a, b", "c"], rows),
+        }
+    )
+    for text in table.to_csv(index=False), table.to_csv(index=False, sep=";", decimal=","):
+        for content in text, text.replace("\n", "\n\n", 2):
+            frame = read(content)
+            np.testing.assert_equal(frame.to_dict("list"), table.to_dict("list"))

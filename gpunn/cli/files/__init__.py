@@ -1,0 +1,1 @@
+"""Users' files as typed frames: `content`, `layout`, `rows`, `cells`, and `table` over them."""

@@ -1,0 +1,148 @@
+"""The separator and the header of a text table, among whatever people put around them."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from gpunn.cli.files.request import Format
+from gpunn.errors import InputError
+from gpunn.tables.spelling import NO_VALUE, fold
+from gpunn.tables.text import guess_kind
+
+SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
+_LOOK_AT = 200  # records in which to find the separator and the header
+_LONGEST_CELL = 2**31 - 1
+
+
+class Record(NamedTuple):
+    line: int  # that it starts on
+    end: int  # its last line
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    header: list[str]
+    header_record: Record  # on line 0, with no cells, if the file has none
+    head: list[Record]  # the first records that are not empty, the header among them
+
+
+def records(content: bytes, separator: str) -> Iterator[Record]:
+    csv.field_size_limit(_LONGEST_CELL)
+    lines: Iterator[str] = io.TextIOWrapper(io.BytesIO(content), "utf-8", newline="\n")
+    if separator == " ":
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    for cells in reader:
+        yield Record(line, reader.line_num, cells)
+        line = reader.line_num + 1
+
+
+def filled(cells: Sequence[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def find_layout(name: str, content: bytes, expected: Collection[str], given: Format) -> Layout:
+    """`expected` names some columns, which helps to tell the header from a title."""
+    wanted = {fold(name) for name in expected if given.has_header is not False}
+    candidates = []
+    for separator in [given.separator] if given.separator else SEPARATORS:
+        some = (record for record in records(content, separator) if filled(record.cells))
+        if head := list(itertools.islice(some, _LOOK_AT)):
+            candidates.append((*_best_header(head, wanted, separator), separator, head))
+    if not candidates:
+        raise InputError(f"{name} is empty.")
+    _, record, separator, head = max(candidates, key=lambda candidate: candidate[0])
+    if given.has_header is False:
+        numbers = [str(number) for number in range(1, len(record.cells) + 1)]
+        return Layout(separator, numbers, Record(0, 0, []), head)
+
+    header = [" ".join(cell.split()) for cell in record.cells]
+    below = [other.cells for other in head if other.line > record.line]
+    if _have_row_names(record, below, content):
+        header.insert(0, "")
+    layout = Layout(separator, header, record, head)
+    _check_no_row_is_lost(name, layout, is_certain=bool(given.has_header), expected=expected)
+    return layout
+
+
+def _best_header(
+    head: list[Record], wanted: set[str], separator: str
+) -> tuple[tuple[int, ...], Record]:
+    """The likeliest header, and how well this separator explains the file."""
+    width, agreeing = Counter(len(record.cells) for record in head).most_common(1)[0]
+    fullest = max(filled(record.cells) for record in head)
+
+    def rank(record: Record) -> tuple[int, bool, bool, bool]:
+        cells, is_comment = record.cells, re.match(r"#+(\s|$)", record.cells[0])
+        named = len(wanted & set(map(fold, cells)))
+        return named, 2 * filled(cells) > fullest, len(cells) == width, not is_comment
+
+    header = max(head, key=rank)  # the first of equals
+    is_split = min(width, len(header.cells)) > 1
+    # Spaces are in names and dates too, so they separate only where nothing else does.
+    return (rank(header)[0], is_split, separator != " ", agreeing), header
+
+
+def _have_row_names(header: Record, rows: list[list[str]], content: bytes) -> bool:
+    """R writes a name before each row, and none in the header for that column."""
+    if not rows or any(len(row) != len(header.cells) + 1 for row in rows):
+        return False
+    names = [row[0] for row in rows]
+    are_counted = names == [str(number) for number in range(1, len(rows) + 1)]
+    are_names = content.startswith(b'"') or are_counted or guess_kind(names) == "category"
+    return are_names and len(set(names)) == len(names) and any(row[-1].strip() for row in rows)
+
+
+def _check_no_row_is_lost(
+    name: str, layout: Layout, *, is_certain: bool, expected: Collection[str]
+) -> None:
+    header, width = layout.header_record, len(layout.header)
+    same = [r for r in layout.head if len(r.cells) == width and r.cells != header.cells]
+    columns = list(zip(*(record.cells for record in same if record.line > header.line)))
+    if not columns:
+        return
+    real_names = [name for name in expected if not name.isdecimal()]
+    is_certain = is_certain or (len(real_names) > 1 and set(real_names) <= set(layout.header))
+    if not is_certain and _likeness(layout.header, columns) and not _counts(header.cells, columns):
+        raise InputError(
+            f"Line {header.line} of {name} looks like data, not a header. Add a first line of "
+            "column names, or pass --no-header to call the columns 1, 2 and so on; if it is the "
+            "header, pass --header."
+        )
+    for record in same:
+        is_above = record.line < header.line and not record.cells[0].startswith("#")
+        if is_above and filled(record.cells) == width and _likeness(record.cells, columns) > 1:
+            raise InputError(
+                f"Line {record.line} of {name} looks like data, but is above the header on line "
+                f"{header.line}. Move the header to the top, or delete the lines above it."
+            )
+
+
+def _likeness(cells: Sequence[str], columns: Sequence[Sequence[str]]) -> int:
+    """How many cells are like those under them; 0 if any plainly is not."""
+    alike = 0
+    for cell, column in zip(cells, columns):
+        if fold(cell) in NO_VALUE:
+            continue
+        kind, usual = guess_kind([cell]), guess_kind(column)
+        if kind == usual != "category" or cell.strip() in map(str.strip, column):
+            alike += 1
+        elif usual != "category" or 2 * len(set(column)) <= len(column):
+            return 0
+    return alike
+
+
+def _counts(cells: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
+    """Whether a header of numbers counts years, or counts from 0 as pandas' does."""
+    numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 9]
+    if len(numbers) < 2 or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+        return False
+    recur = all(cell in column for cell, column in zip(cells, columns))
+    return not recur and (1800 < numbers[0] < 2100 or (numbers[0] == 0 and len(numbers) > 2))

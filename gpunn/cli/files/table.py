@@ -1,0 +1,130 @@
+"""A file as typed frames, with an account of how it was read."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from gpunn.cli.files import categories, workbook
+from gpunn.cli.files.cells import Reading, read_columns
+from gpunn.cli.files.content import as_utf8, is_workbook, unpacked
+from gpunn.cli.files.layout import SEPARATORS, Layout, find_layout
+from gpunn.cli.files.parquet import read_parquet
+from gpunn.cli.files.request import FileTable, Format, Wanted
+from gpunn.cli.files.rows import Rows, find_rows
+from gpunn.cli.files.spellings import kind_of, settle
+from gpunn.tables.intake import LINES
+from gpunn.tables.numerals import is_truth
+from gpunn.tables.spelling import Kind, Spelling
+
+
+def read_file(path: Path, wanted: Wanted, given: Format) -> FileTable:
+    name, content = path.name, unpacked(path)
+    if content.startswith(b"PAR1"):
+        return read_parquet(name, content, wanted, given)
+    if is_workbook(name, content):
+        given = replace(given, separator=",", decimal=given.decimal or ".")
+        content, source = workbook.as_csv(name, content, given.decimal or ".")
+    else:
+        content, source = as_utf8(name, content, given.encoding)
+    layout = find_layout(name, content, wanted.names, given)
+    rows = find_rows(name, content, layout)
+    del content  # the largest thing in memory, if the rows are a copy of it
+    return _TextTable(name, layout, rows, wanted, given).read(source)
+
+
+class _TextTable:
+    def __init__(self, name: str, layout: Layout, rows: Rows, wanted: Wanted, given: Format):
+        self._name, self._layout, self._rows = name, layout, rows
+        self._wanted, self._given = wanted, given
+        self._places = wanted.places(layout.header, name, given)
+        self._columns = self._places.inputs | self._places.targets
+        self._sample = list(zip(*rows.sample))
+        known = {**(wanted.inputs or {}), **wanted.targets}
+        self._trained = {name: column for name, column in known.items() if column}
+        self._spellings: dict[str, Spelling] = {}
+
+    def read(self, source: str) -> FileTable:
+        kinds = {name: self._kind(name) for name in self._columns}
+        readings = self._readings(
+            {name: (kind, self._sample[self._columns[name]]) for name, kind in kinds.items()}
+        )
+        as_text = [name for name in kinds if name not in readings or self._may_be_labels(name)]
+        values, texts = read_columns(
+            self._name,
+            self._rows,
+            {self._columns[name]: reading for name, reading in readings.items()},
+            {*map(self._columns.__getitem__, as_text), *self._places.kept.values()},
+        )
+
+        def column(name: str, index: int) -> Any:
+            if name not in readings:
+                return self._from_text(name, texts[index], is_known=kinds[name] is not None)
+            if name not in as_text:
+                return values[index]
+            numbers = values[index].astype(float)
+            return categories.numbers_or_labels(texts[index], numbers, self._wanted.task)
+
+        index = pd.Index(self._rows.lines, name=LINES)
+        X, y = (
+            pd.DataFrame({name: column(name, at) for name, at in part.items()}, index, copy=False)
+            for part in (self._places.inputs, self._places.targets)
+        )
+        kept = {name: texts[at].tolist() for name, at in self._places.kept.items()}
+        return FileTable(X, y, kept, self._spellings, self._notes(source))
+
+    def _kind(self, name: str) -> Kind | None:
+        """None if the sample has nothing to tell by."""
+        index, targets = self._columns[name], self._wanted.targets
+        if name in self._trained:
+            return self._trained[name].kind
+        if index in self._places.categories:
+            return "category"
+        kind = kind_of(self._sample[index], self._given)
+        if name not in targets or kind is None:
+            return kind
+        if self._wanted.task == "regression" or (
+            len(targets) > 1 and is_truth(self._sample[index])
+        ):
+            return "number"
+        return "category" if kind == "date" and self._wanted.task else kind
+
+    def _readings(self, samples: dict[str, tuple[Kind | None, Any]]) -> dict[str, Reading]:
+        values = {n: (kind, c) for n, (kind, c) in samples.items() if kind and kind != "category"}
+        trained = {name: column.spelling for name, column in self._trained.items()}
+        spellings = settle(values, trained, self._given, self._layout.separator)
+        self._spellings |= spellings
+        return {name: Reading(name, values[name][0], spellings[name]) for name in values}
+
+    def _may_be_labels(self, name: str) -> bool:
+        """Whether a target that reads as numbers may turn out to be classes."""
+        wanted, cells = self._wanted, self._sample[self._columns[name]]
+        if list(wanted.targets) != [name] or name in self._trained or self._kind(name) != "number":
+            return False
+        return wanted.task == "classification" or (not wanted.task and len(set(cells)) <= 100)
+
+    def _from_text(self, name: str, cells: Any, *, is_known: bool) -> Any:
+        marks = Spelling(missing=tuple(self._given.missing))
+        if name in self._trained:
+            return categories.as_text(cells, marks)
+        if self._columns[name] in self._places.categories:
+            return categories.as_written(cells, marks)
+        if not is_known:
+            distinct = list(cells.categories)
+            if readings := self._readings({name: (kind_of(distinct, self._given), distinct)}):
+                reading = readings[name]
+                return reading.typed(reading.values(pd.Series(cells), self._rows.lines))
+        return categories.tidied(cells, marks)
+
+    def _notes(self, source: str) -> list[str]:
+        layout, line = self._layout, self._layout.header_record.line
+        notes = [source, f"separated by {SEPARATORS.get(layout.separator, repr(layout.separator))}"]
+        if any(spelling.decimal == "," for spelling in self._spellings.values()):
+            notes.append("decimal commas")
+        notes.append(f"header on line {line}" if line else "no header")
+        notes.append(f"lines skipped: {self._rows.skipped:,}")
+        header = enumerate(layout.header)
+        if unnamed := [str(at + 1) for at, name in header if not name and any(self._sample[at])]:
+            notes.append(f"unnamed columns left out: {', '.join(unnamed)}")
+        return notes

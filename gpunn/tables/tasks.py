@@ -1,0 +1,73 @@
+"""Telling from `y` alone whether it holds classes or amounts."""
+
+from typing import Literal, TypeAlias, get_args
+
+import numpy as np
+
+from gpunn.arrays import Host
+from gpunn.errors import InputError
+from gpunn.tables.names import listed
+from gpunn.tables.raw_targets import RawTargets
+
+Task: TypeAlias = Literal["classification", "multilabel", "regression"]
+TASKS = get_args(Task)
+_MOST_INFERRED_CLASSES = 30
+_FEWEST_COUNTS = 5  # distinct values; fewer look the same as a few imbalanced classes
+
+
+def infer_task(raw: RawTargets) -> Task:
+    values = raw.values
+    if values.shape[1] > 1:
+        return _task_of_columns(raw)
+    if values.dtype.kind == "U":
+        labels = np.unique(values)
+        if len(labels) > max(_MOST_INFERRED_CLASSES, len(values) / 2):
+            raise InputError(
+                f"y is text that is mostly distinct ({listed(labels[[0, -1]].tolist())}, ...). "
+                'If it holds amounts, convert them to numbers; else pass task="classification".'
+            )
+    if values.dtype.kind in "Ub" or raw.is_categorical:
+        return "classification"
+    if values.dtype.kind == "f" and (values % 1).any():
+        return "regression"
+    distinct, counts = np.unique(values, return_counts=True)
+    first, last = distinct[0].item(), distinct[-1].item()
+    if len(distinct) > _MOST_INFERRED_CLASSES:
+        if first not in (0, 1) or last - first != len(distinct) - 1:
+            return "regression"
+        doubt = f"every whole number from {first:g} to {last:g}"
+    elif 2 * len(distinct) > len(values) and distinct.tolist() != [0, 1]:
+        doubt = f"{len(values)} whole numbers that are mostly distinct"
+    elif _tail_off(distinct, counts):
+        doubt = f"whole numbers from {first:g} to {last:g} that tail off like counts"
+    else:
+        return "classification"
+    raise InputError(
+        f"y holds {doubt}, which could be classes or amounts. Say which with "
+        'task="classification" or task="regression".'
+    )
+
+
+def _task_of_columns(raw: RawTargets) -> Task:
+    values = raw.values
+    if values.dtype.kind != "U" and ((values == 0) | (values == 1)).all():
+        return "classification" if (values.sum(axis=1) == 1).all() else "multilabel"
+    if raw.is_categorical:
+        raise InputError(
+            "y has several columns, and some hold categories. Train one model for each column, "
+            'or pass task="regression" if they are amounts.'
+        )
+    return "regression"
+
+
+def _tail_off(distinct: Host, counts: Host) -> bool:
+    """Whether neighbouring whole numbers get steadily rarer, past the commonest."""
+    if len(distinct) < _FEWEST_COUNTS or distinct[0] < 0 or np.median(np.diff(distinct)) > 2:
+        return False
+    # Counts often have a spike at 0, and one at a last value that stands for "or more".
+    body = counts[1:-1]
+    tail = body[body.argmax() :].astype(float)
+    rarest = np.minimum.accumulate(tail)
+    rises_by_chance = tail - rarest <= 3 * np.sqrt(tail + rarest)
+    is_thin = tail[-1] < tail[0] / 2 and min(tail[-1], counts[-1]) < tail[0] / 4
+    return bool(rises_by_chance.all() and is_thin and counts[-1] < tail[0] / 2)

@@ -1,0 +1,91 @@
+"""Numbers, times and dates, as people write them, have the values that people mean."""
+
+import time
+from datetime import UTC, datetime
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpunn
+from gpunn.tables.columns import Column
+
+
+def read(cells, trained_on=None):
+    column = Column.fit(pd.Series(trained_on or cells), str)
+    return column.numbers(pd.Series(cells), str).tolist()
+
+
+def at(*fields):
+    return datetime(*fields, tzinfo=UTC).timestamp()
+
+
+@pytest.mark.parametrize(
+    "expected",
+    [
+        {"(5%)": -0.05, "(2.5)%": -0.025, "$(3)": -3, "($4)": -4, "7%": 0.07},
+        {"1,5": 1.5, "8.500": 8500},
+        {"25:30": 1530, "58:00": 3480, "1:02:10": 3730},
+        {"15:30": 930, "1:02:10": 3730},
+        {"13:45": 49500, "09:10:30": 33030, "18:00:01": 64801},
+        {"1:30.5": 90.5},
+        {"3:42 PM": 56520, "12:05 a.m.": 300, "12:05:01 pm": 43501},
+        {"18.00.00": 64800, "09.10.11": 33011},
+        {"2 days 03:00:00": 183600, "1 day, 0:00:01": 86401, "-1 days +23:00:00": -3600},
+        {"123:00:00": 442800, "3 days": 259200},
+        {"2000-01": at(2000, 1, 1), "2019-12": at(2019, 12, 1)},
+        {"18.01.02": at(2002, 1, 18)},
+        {"6/17/40": at(1940, 6, 17), "6/17/70": at(1970, 6, 17), "6/17/01": at(2001, 6, 17)},
+        {"17-Jun-24": at(2024, 6, 17), "1-Jan-99": at(1999, 1, 1)},
+        {"1/31/2024 3:42 PM": at(2024, 1, 31, 15, 42)},
+        {
+            f"2023-01-05 12:00{zone}": at(2023, 1, 5, 3)
+            for zone in (" +0900", "+09:00", " UTC+09:00", " GMT+9", " JST", " GMT+0900 (JST)")
+        },
+    ],
+)
+def test_spellings(expected):
+    np.testing.assert_allclose(read(list(expected)), list(expected.values()), rtol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("trained_on", "cell", "value"),
+    [
+        (["1,25", "8.500"], "8.500", 8500),
+        (["1,25", "8.500"], "8.5", 8.5),
+        (["45:00", "1:10:00"], "20:00", 1200),
+        (["13/02/2024"], "01/02/2024", at(2024, 2, 1)),
+        (["13/02/2024"], "01/13/2024", at(2024, 1, 13)),
+        (["1925-01-01", "1960-01-01"], "13 Jan 30", at(1930, 1, 13)),
+    ],
+)
+def test_training_settles_what_a_later_cell_leaves_open(trained_on, cell, value):
+    assert read([cell], trained_on) == [value]
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([f"6/17/{year:02}" for year in range(100)], "two-digit year"),
+        (["2023-01-05 12:00 IST"], "unknown time zone"),
+        (["1:30", "2:10:00"], "hours or with minutes"),
+    ],
+)
+def test_what_is_ambiguous_is_refused(cells, message):
+    with pytest.raises(gpunn.InputError, match=message):
+        read(cells)
+
+
+def test_seasons_and_versions_are_no_dates():
+    for cells in ["2010-11", "2011-12", "2012-13"], ["1.2.10", "1.20.30"]:
+        assert Column.fit(pd.Series(cells * 3), str).kind == "category"
+
+
+@pytest.mark.parametrize("zone", ["EST5EDT", "JST-9"])
+def test_the_machines_zone_is_nothing(monkeypatch, zone):
+    with monkeypatch.context() as patch:
+        patch.setenv("TZ", zone)
+        time.tzset()
+        found = read(["5 Jan 2023 12:00 EST"]) + read(["5 Jan 2023 12:00"])
+    time.tzset()
+    assert found == [at(2023, 1, 5, 17), at(2023, 1, 5, 12)]
