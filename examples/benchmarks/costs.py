@@ -184,19 +184,21 @@ def reading():
     """Clean files of about 60 MB, beside pandas.read_csv, which leaves dates as text."""
     rng, rows = np.random.default_rng(0), 400_000
     numbers = pd.DataFrame(rng.normal(size=(rows, 20)).round(4)).add_prefix("x")
-    mixed = numbers.iloc[:, :12].assign(
+    mixed = numbers.iloc[:, :14].assign(
         id=[f"u{i:07}" for i in range(rows)],
-        at=pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(10**8, size=rows), "s"),
         town=rng.choice(["Zürich", "Paris, Texas", "Oslo"], rows),
         **{f"c{i}": rng.choice(["red", "green", "blue", None], rows) for i in range(4)},
     )
+    times = pd.Timestamp("2020-01-01") + pd.to_timedelta(rng.integers(10**8, size=rows), "s")
     pixels = pd.DataFrame(rng.integers(256, size=(22_000, 784))).add_prefix("x")
+    frames = {"numbers": numbers, "mixed": mixed, "784 columns": pixels}
+    frames["mixed, with times"] = mixed.drop(columns=["x0", "x1"]).assign(at=times)
     with tempfile.TemporaryDirectory() as folder:
-        for name, frame in {"numbers": numbers, "mixed": mixed, "784 columns": pixels}.items():
+        for name, frame in frames.items():
             path = Path(folder, "clean.csv")
             frame.assign(y=np.arange(len(frame)) % 3).to_csv(path, index=False)
-            ours = warm(partial(read_file, path, Wanted({"y": None}), Format()), 3)
-            theirs, size = warm(partial(pd.read_csv, path), 3), path.stat().st_size
+            ours = warm(partial(read_file, path, Wanted({"y": None}), Format()), 7)
+            theirs, size = warm(partial(pd.read_csv, path), 7), path.stat().st_size
             print(f"{name}, {size / MB:.0f} MB: {ours:.2f} s, {ours / theirs:.2f} of pandas' time")
 
 

@@ -1,5 +1,6 @@
 """A column of text: what it holds, how that is spelled, and its values."""
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -56,15 +57,16 @@ class TextColumn:
     @classmethod
     def of(cls, kind: Kind, series: Any, missing: Sequence[str] = ()) -> "TextColumn":
         codes, distinct = series.factorize()
-        cells = [str(cell) for cell in distinct.to_numpy(object)]
+        column = cls.of_distinct(kind, list(map(str, distinct.to_numpy(object))), missing)
+        return replace(column, codes=np.append(column.codes, -1)[codes])
+
+    @classmethod
+    def of_distinct(cls, kind: Kind, cells: list[str], missing: Sequence[str]) -> "TextColumn":
         marks = Spelling(missing=tuple(missing))
-        is_filled = [cell not in NO_VALUE_CELLS for cell in cells]
-        if missing:
-            is_filled = [ok and not marks.marks_missing(c) for c, ok in zip(cells, is_filled)]
-        if all(is_filled):
-            return cls(kind, cells, codes)
-        places = np.append(np.where(is_filled, np.cumsum(is_filled) - 1, -1), -1)
-        return cls(kind, [c for c, ok in zip(cells, is_filled) if ok], places[codes])
+        gaps = NO_VALUE_CELLS | set(filter(marks.marks_missing, cells if missing else ()))
+        is_filled = np.array([cell not in gaps for cell in cells], bool)
+        codes = np.where(is_filled, np.cumsum(is_filled) - 1, -1)
+        return cls(kind, list(itertools.compress(cells, is_filled.tolist())), codes)
 
     @cached_property
     def evidence(self) -> Spelling:

@@ -132,7 +132,7 @@ def test_a_models_column_types_are_not_guessed_again(read):
 
 def test_types_are_judged_from_all_over_a_long_file(read, monkeypatch):
     monkeypatch.setattr("gpunn.cli.files.rows._SAMPLE_ROWS", (9, 9))
-    monkeypatch.setattr("gpunn.cli.files.cells._CHUNK_CELLS", 300)
+    monkeypatch.setattr("gpunn.cli.files.rows._BLOCK_BYTES", (999, 999))
     frame = read("x,n,kind\n" + ",1,a\n" * 2000 + "late,70000.5,b\n" * 1000)
     assert frame.iloc[-1].tolist() == ["late", 70000.5, "b"] and frame["n"].iloc[0] == 1
 
@@ -215,7 +215,7 @@ def test_headers_of_numbers(read):
 
 
 def test_the_quick_way_and_the_careful_one_agree(read, monkeypatch):
-    monkeypatch.setattr("gpunn.cli.files.cells._CHUNK_CELLS", 1)
+    monkeypatch.setattr("gpunn.cli.files.rows._BLOCK_BYTES", (9999, 9999))
     rng, rows = np.random.default_rng(0), 3000
     table = pd.DataFrame(
         {

@@ -115,7 +115,7 @@ def repeated(*counts, first=0):
 @pytest.mark.parametrize(
     "y",
     [
-        *(np.random.default_rng(0).poisson(rate, 2000) for rate in (0.5, 1.5, 6)),
+        *(np.random.default_rng(0).poisson(rate, 2000) for rate in (0.7, 1.5, 6)),
         np.random.default_rng(0).geometric(0.4, 500).astype(float),
         repeated(800, 20, 45, 60, 40, 20, 8, 2),
         repeated(500, 250, 120, 50, 20, 25),

@@ -15,8 +15,6 @@ from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.spelling import MISSING, Spelling, fold
 from gpunn.tables.tasks import Task, infer_task
 
-_MOST_TIDIED = 10_000  # distinct cells; training tidies the few of any more that it keeps
-
 
 def as_written(cells: Any, marks: Spelling) -> Any:
     """Only an empty cell, or one of the user's marks, is missing."""
@@ -24,20 +22,18 @@ def as_written(cells: Any, marks: Spelling) -> Any:
     return _renamed(cells, [None if not n or marks.marks_missing(n) else n for n in names])
 
 
-def as_text(cells: Any, marks: Spelling) -> Host:
+def as_text(cells: Any, marks: Spelling) -> Any:
     """Plain text, which a model matches to its levels whatever the case and spacing."""
-    names = cells.categories.to_numpy(object)
-    if marks.missing:
-        names = np.where(list(map(marks.marks_missing, names)), "", names)
-    text: Host = np.where(names == "", np.array(None), names)[cells.codes]
-    return text
+    if not marks.missing:
+        return cells
+    text = pd.Series(cells)
+    return text.mask(text.isin([c for c in text.dropna().unique() if marks.marks_missing(c)])).array
 
 
 def tidied(cells: Any, marks: Spelling) -> Any:
     """One level for each set of spellings, and none for NA and its like."""
-    if len(cells.categories) > _MOST_TIDIED:
-        return as_text(cells, marks)
-    usual = usual_spellings(zip(cells.categories, np.bincount(cells.codes).tolist()))
+    counts = np.bincount(cells.codes, minlength=len(cells.categories)).tolist()
+    usual = usual_spellings(zip(cells.categories, counts))
     names = [usual[cell] for cell in cells.categories]
     gaps = [fold(name) in MISSING or marks.marks_missing(name) for name in names]
     return _renamed(cells, [None if is_gap else name for name, is_gap in zip(names, gaps)])
@@ -49,14 +45,16 @@ def numbers_or_labels(cells: Any, numbers: Host, task: Task | None) -> Any:
     if task is None:
         with contextlib.suppress(InputError):  # training will say what is wrong
             task = infer_task(RawTargets.of(present, None, len(present))) if len(present) else None
-    by_cell = np.empty(len(cells.categories))
+    by_cell = np.full(len(cells.categories), np.nan)
     by_cell[cells.codes] = numbers
     written = {c.strip(): n for c, n in zip(cells.categories, by_cell.tolist()) if not np.isnan(n)}
-    is_whole = not (present % 1).any() and (abs(present) < LARGEST_EXACT).all()
+    is_whole = all(n.is_integer() and abs(n) < LARGEST_EXACT for n in written.values())
     if task != "classification" or all(cell == repr(n) for cell, n in written.items()):
-        return numbers
+        return numbers.astype(np.float64)
     if is_whole and all(re.sub(r"\.0$", "", cell) == name_of(n) for cell, n in written.items()):
-        return pd.array(numbers, "Int64")
+        return (
+            numbers.astype(np.int64) if len(present) == len(numbers) else pd.array(numbers, "Int64")
+        )
     names = [cell.strip() for cell in cells.categories]
     return _renamed(cells, [name if name in written else None for name in names])
 

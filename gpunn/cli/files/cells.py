@@ -1,23 +1,29 @@
 """Converting rows to compact columns. pandas reads plain numbers, and `tables.text` the rest."""
 
+import contextlib
+import io
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import infer_dtype
+from pandas.tseries.api import guess_datetime_format
 
 from gpunn.arrays import Host
-from gpunn.cli.files.rows import Rows
-from gpunn.errors import InputError
+from gpunn.cli.files.rows import Rows, thread_pool
 from gpunn.tables.columns import as_datetimes, without_marks
+from gpunn.tables.dates import as_seconds
 from gpunn.tables.numerals import LARGEST_EXACT
 from gpunn.tables.spelling import NO_VALUE_CELLS, Kind, Spelling
 from gpunn.tables.text import TextColumn
 
-_CHUNK_CELLS = 2**20
-_CHUNK_ROWS = 1000, 2**17  # fewest and most
+_TRIED_DATES = 20
+_WORDY = re.compile(r"[^-+.,\d ]")
 _PLAIN_LINES = {
     mark: re.compile(rf"(?:-?(?:0|[1-9]\d{{0,14}})(?:[{mark}]\d+)?(?:[eE][-+]?\d+)?\n)++", re.ASCII)
     for mark in ".,"
@@ -26,7 +32,7 @@ _PLAIN_LINES = {
 
 def are_plain(cells: Sequence[str], mark: str) -> bool:
     """Whether these are numbers as a program writes them, with this decimal mark."""
-    lines = "".join(f"{cell}\n" for cell in cells if cell not in NO_VALUE_CELLS)
+    lines = "\n".join(set(cells) - NO_VALUE_CELLS) + "\n"
     return bool(_PLAIN_LINES[mark].fullmatch(lines))
 
 
@@ -38,9 +44,12 @@ class Reading:
     kind: Kind
     spelling: Spelling
 
-    def values(self, cells: Any, lines: Host) -> Host:
+    def values(self, cells: Any, lines: Host, date_format: str | None = None) -> Host:
         if cells.dtype.kind in "iuf":
             return without_marks(cells.to_numpy(), self.spelling)
+        if date_format:
+            with contextlib.suppress(ValueError):  # some cell needs a closer look
+                return _dates(cells, date_format)
         text = TextColumn.of(self.kind, cells, self.spelling.missing)
         values = text.values(self.spelling, lambda row: f"line {lines[row]}, column {self.name!r}")
         return without_marks(values, self.spelling) if self.kind == "number" else values
@@ -50,56 +59,101 @@ class Reading:
 
 
 def read_columns(
-    name: str, rows: Rows, readings: Mapping[int, Reading], texts: set[int]
+    rows: Rows, readings: Mapping[int, Reading], categories: set[int], texts: set[int]
 ) -> tuple[dict[int, Any], dict[int, Any]]:
-    """By place: the columns that have a reading, and those of `texts` as categoricals."""
+    """By place: the values of columns that have a reading, and the cells of the others.
+
+    `categories` become categoricals, while `texts`, whose cells hardly repeat, stay text.
+    """
     sample = list(zip(*rows.sample))
+    parse = _parser(rows, sample, readings, categories | texts)
+    formats = {index: _date_format(reading, sample[index]) for index, reading in readings.items()}
+
+    def read(block: tuple[memoryview, Host]) -> tuple[dict[int, Host], dict[int, Any]]:
+        columns = parse(block[0])
+        values = {
+            index: _narrowed(reading.values(columns[index], block[1], formats[index]))
+            for index, reading in readings.items()
+        }
+        cells = {index: columns[index].factorize() for index in categories}
+        return values, cells | {index: columns[index] for index in texts}
+
+    values: dict[int, Host] = {}
+    parts: dict[int, list[Any]] = {index: [] for index in categories | texts}
+    start, count = 0, len(rows.lines)
+    mixed_types = warnings.catch_warnings(action="ignore", category=pd.errors.DtypeWarning)
+    with mixed_types, thread_pool() as pool:
+        for (_, lines), (numbers, cells) in zip(rows.blocks, pool.map(read, rows.blocks)):
+            own = slice(start, start := start + len(lines))
+            for index, part in numbers.items():
+                values[index] = _stored(values.get(index), part, own, count)
+            for index, part in cells.items():
+                parts[index].append(part if index in texts else (_narrowed(part[0]), part[1]))
+    typed = {index: readings[index].typed(column) for index, column in values.items()}
+    return typed, {
+        index: pd.concat(own).array if index in texts else _joined(own)
+        for index, own in parts.items()
+    }
+
+
+def _parser(
+    rows: Rows, sample: list[Any], readings: Mapping[int, Reading], others: set[int]
+) -> Callable[[memoryview], dict[int, Any]]:
+    """A function from a block to its columns: numbers where they are plain, or else text."""
     marks = [reading.spelling.decimal for reading in readings.values()]
     mark = "," if rows.separator != "," and marks.count(",") > marks.count(".") else "."
     plain = {
         index
         for index, reading in readings.items()
-        if reading.kind == "number" and index not in texts
-        if reading.spelling.decimal == mark and are_plain(sample[index], mark)
+        if reading.kind == "number" and reading.spelling.decimal == mark and index not in others
+        if are_plain(sample[index], mark)
     }
-    values: dict[int, Host] = {}
-    parts: dict[int, list[tuple[Host, Host]]] = {index: [] for index in texts}
-    start = 0
-    for chunk in _chunks(name, rows, len(sample), {*readings, *texts}, plain, mark):
-        own = slice(start, start := start + len(chunk))
-        for index, cells in chunk.items():
-            if index in readings:
-                read = readings[index].values(cells, rows.lines[own])
-                values[index] = _stored(values.get(index), _narrowed(read), own, len(rows.lines))
-            if index in texts:
-                codes, distinct = cells.factorize()
-                parts[index].append((_narrowed(codes), distinct.to_numpy(object)))
-    if start != len(rows.lines):
-        raise InputError(f"{name} has a quotation mark that joins rows together. Check its quotes.")
-    typed = {index: readings[index].typed(column) for index, column in values.items()}
-    return typed, {index: _joined(parts.pop(index)) for index in texts}
+    # An empty cell is missing anywhere, but NA may be a level.
+    gaps = {"", *(cell for index in plain for cell in NO_VALUE_CELLS.intersection(sample[index]))}
+    used = {*readings, *others}
+    by_column = {index: gaps if index in plain else {""} for index in used}
+    read_csv = partial(
+        pd.read_csv,
+        sep=rows.separator,
+        decimal=mark,
+        header=None,
+        usecols=sorted(used) if len(used) < len(sample) else None,
+        keep_default_na=False,
+        na_values=by_column if len(gaps) > 1 else [""],
+        skip_blank_lines=False,
+    )
+    # pandas makes text several times faster when it finds it than when it is told.
+    worded = {index for index in used - plain if _WORDY.search("".join(sample[index]))}
+
+    def parse(block: memoryview) -> dict[int, Any]:
+        told = dict.fromkeys(used - plain - worded, "str")
+        columns = dict(read_csv(io.BytesIO(block), dtype=told).items())
+        misread = [index for index in plain if columns[index].dtype.kind not in "if"]
+        misread += [index for index in worded if infer_dtype(columns[index]) != "string"]
+        if misread:
+            columns |= read_csv(io.BytesIO(block), usecols=misread, dtype="str").items()
+        return columns
+
+    return parse
 
 
-def _chunks(name: str, rows: Rows, width: int, used: set[int], plain: set[int], mark: str) -> Any:
-    try:
-        yield from pd.read_csv(
-            rows.text,
-            sep=rows.separator,
-            decimal=mark,
-            header=None,
-            names=range(width),
-            usecols=sorted(used),
-            index_col=False,
-            dtype=dict.fromkeys(used - plain, object),
-            keep_default_na=False,
-            na_values=dict.fromkeys(plain, NO_VALUE_CELLS),
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            low_memory=False,
-            chunksize=int(np.clip(_CHUNK_CELLS // width, *_CHUNK_ROWS)),
-        )
-    except pd.errors.ParserError as error:
-        raise InputError(f"{name} cannot be read ({error}). Check its quotes.") from None
+def _date_format(reading: Reading, sample: Sequence[str]) -> str | None:
+    """A format with which pandas reads some of these dates just as the careful way does."""
+    cells = sorted(set(sample) - NO_VALUE_CELLS)
+    if reading.kind != "date" or not cells or reading.spelling.missing:
+        return None
+    some = pd.Series(cells[:: max(1, len(cells) // _TRIED_DATES)])
+    is_day_first = bool(reading.spelling.day_first) and not re.match(r"\d{4}", cells[0])
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):
+        found: str = guess_datetime_format(cells[0], dayfirst=is_day_first) or "%Z"
+        careful = reading.values(some, np.zeros(len(some)))
+        if not re.search("%[yZ]", found) and np.array_equal(_dates(some, found), careful):
+            return found
+    return None
+
+
+def _dates(cells: Any, date_format: str) -> Host:
+    return as_seconds(pd.to_datetime(cells, format=date_format, utc=True, cache=False))
 
 
 def _narrowed(values: Host) -> Host:
@@ -120,8 +174,10 @@ def _stored(column: Host | None, values: Host, own: slice, rows: int) -> Host:
     return column
 
 
-def _joined(parts: list[tuple[Host, Host]]) -> Any:
-    places, distinct = pd.factorize(np.concatenate([cells for _, cells in parts]))
-    places, starts = _narrowed(places), np.cumsum([0, *(len(cells) for _, cells in parts)])
-    codes = np.concatenate([places[start:][codes] for (codes, _), start in zip(parts, starts)])
+def _joined(parts: list[tuple[Host, Any]]) -> Any:
+    """One categorical from each block's codes and cells. Here an empty cell is a level too."""
+    cells = [np.append(distinct.to_numpy(object), "") for _, distinct in parts]  # for code -1
+    places, distinct = pd.factorize(np.concatenate(cells))
+    by_block = np.split(_narrowed(places), np.cumsum(list(map(len, cells)))[:-1])
+    codes = np.concatenate([own[codes] for own, (codes, _) in zip(by_block, parts)])
     return pd.Categorical.from_codes(codes, pd.Index(distinct, object))

@@ -13,6 +13,7 @@ from gpunn.errors import InputError
 
 MAX_UNPACKED = 2**30
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
+_TELLING_BYTES = 2**20
 _GZIP, _ZIP = b"\x1f\x8b", b"PK\x03\x04"
 
 
@@ -37,31 +38,37 @@ def is_workbook(name: str, content: bytes) -> bool:
 
 def as_utf8(name: str, content: bytes, encoding: str | None) -> tuple[bytes, str]:
     """The text with line feeds for line ends, and the encoding that it was in."""
-    found = encoding or (
-        chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)[
-            "encoding"
-        ]
-        or "utf-8"
-    )
+    telling = _telling_part(content)
+    guess = chardet.detect(telling, max_bytes=len(telling) + 1, include_encodings=_ENCODINGS)
+    found = encoding or guess["encoding"] or "utf-8"
     try:
         found = codecs.lookup(found).name
-        if found != "utf-8" or not content.isascii():
+        if found != "utf-8":
             content = content.decode(found).encode()
-    except (UnicodeError, LookupError) as error:
-        if encoding:
-            message = f"{name} cannot be read as {encoding} ({error}). Correct --encoding."
-            raise InputError(message) from None
-        content = b"\0"
+    except (UnicodeError, LookupError):
+        raise not_text(name, encoding) from None
     if b"\0" in content:
-        raise InputError(
-            f"{name} is not text in UTF-8, UTF-16 or Windows-1252. Save it as CSV or .xlsx, or "
-            "name its encoding with --encoding."
-        )
+        raise not_text(name, encoding)
     if b"\r" in content:
         content = content.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
     if not content.endswith(b"\n") or content.endswith(b"\n\n"):
         content = content.rstrip(b"\n") + b"\n"
     return content.removeprefix(codecs.BOM_UTF8), found
+
+
+def not_text(name: str, encoding: str | None) -> InputError:
+    return InputError(
+        f"{name} is not text in {encoding or 'UTF-8, UTF-16 or Windows-1252'}, or holds NUL "
+        "bytes. Save it as CSV or .xlsx, or name its encoding with --encoding."
+    )
+
+
+def line_blocks(content: bytes, start: int, size: int) -> list[slice]:
+    """From `start` on, pieces of about `size` bytes that end where a line does."""
+    blocks = []
+    while start < len(content):
+        blocks.append(slice(start, start := content.find(b"\n", start + size) + 1 or len(content)))
+    return blocks
 
 
 def check_size(name: str, size: int) -> None:
@@ -70,6 +77,12 @@ def check_size(name: str, size: int) -> None:
             f"{name} unpacks to more than the limit of {MAX_UNPACKED / 2**30:g} GiB. If you trust "
             "it, unpack it yourself or save it as CSV: a plain file has no limit."
         )
+
+
+def _telling_part(content: bytes) -> bytes:
+    """The first piece with more than ASCII in it: ASCII says nothing of an encoding."""
+    pieces = (content[block] for block in line_blocks(content, 0, _TELLING_BYTES))
+    return next((piece for piece in pieces if not piece.isascii()), content[:_TELLING_BYTES])
 
 
 def _gunzipped(name: str, content: bytes) -> bytes:

@@ -2,7 +2,6 @@
 
 import csv
 import io
-import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -15,7 +14,8 @@ from gpunn.tables.spelling import NO_VALUE, fold
 from gpunn.tables.text import guess_kind
 
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
-_LOOK_AT = 200  # records in which to find the separator and the header
+_HEAD_RECORDS = 30, 100  # fewest and most in which to find the separator and the header
+_HEAD_CELLS = 20_000
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -45,7 +45,7 @@ def records(content: bytes, separator: str) -> Iterator[Record]:
 
 
 def filled(cells: Sequence[str]) -> int:
-    return sum(1 for cell in cells if cell.strip())
+    return sum(map(bool, map(str.strip, cells)))
 
 
 def find_layout(name: str, content: bytes, expected: Collection[str], given: Format) -> Layout:
@@ -53,8 +53,7 @@ def find_layout(name: str, content: bytes, expected: Collection[str], given: For
     wanted = {fold(name) for name in expected if given.has_header is not False}
     candidates = []
     for separator in [given.separator] if given.separator else SEPARATORS:
-        some = (record for record in records(content, separator) if filled(record.cells))
-        if head := list(itertools.islice(some, _LOOK_AT)):
+        if head := _head(content, separator):
             candidates.append((*_best_header(head, wanted, separator), separator, head))
     if not candidates:
         raise InputError(f"{name} is empty.")
@@ -70,6 +69,17 @@ def find_layout(name: str, content: bytes, expected: Collection[str], given: For
     layout = Layout(separator, header, record, head)
     _check_no_row_is_lost(name, layout, is_certain=bool(given.has_header), expected=expected)
     return layout
+
+
+def _head(content: bytes, separator: str) -> list[Record]:
+    head, cells, (fewest, most) = [], 0, _HEAD_RECORDS
+    for record in records(content, separator):
+        if any(map(str.strip, record.cells)):
+            head.append(record)
+            cells += len(record.cells)
+        if len(head) >= (most if cells < _HEAD_CELLS else fewest):
+            break
+    return head
 
 
 def _best_header(

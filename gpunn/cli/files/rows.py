@@ -1,4 +1,4 @@
-"""The rows under the header, as text in which each has exactly one cell for each column.
+"""The rows under the header, as blocks of text in which each has a cell for each column.
 
 pandas pads a short row without a word and knows no line numbers. So a file is first shown to be
 regular, which is quick; any other is written out again, row by row.
@@ -9,35 +9,51 @@ import io
 import itertools
 import re
 from array import array
-from collections import Counter
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
+from gpunn import devices
 from gpunn.arrays import Host
-from gpunn.cli.files.layout import Layout, Record, filled, records
+from gpunn.cli.files.content import line_blocks
+from gpunn.cli.files.irregular import RowFinder
+from gpunn.cli.files.layout import Layout, records
 from gpunn.errors import InputError
 from gpunn.tables.spelling import fold
 
-_SAMPLE_CELLS = 50_000  # about this many decide the columns' types
-_SAMPLE_ROWS = 200, 2000  # fewest and most
+_SAMPLE_CELLS = 25_000  # about this many decide the columns' types
+_SAMPLE_ROWS = 100, 600  # fewest and most
+_BLOCK_BYTES = 2**23, 2**25  # fewest and most
+_COLUMN_BYTES = 20_000  # in a block, or the work for each column would show
 _TOTALS = {"total", "totals", "sum", "grand total", "subtotal"}
+_QUOTE, _NEWLINE = b'"\n'
 
 
 @dataclass(frozen=True)
 class Rows:
-    text: io.BytesIO  # at its first row
+    blocks: list[tuple[memoryview, Host]]  # text, and the line of the file that each row was on
     separator: str
-    lines: Host  # of the file, that each row started on
     sample: list[list[str]]  # rows from all over the file, which may be sorted; the last is last
     skipped: int  # records that are no rows
 
+    @property
+    def lines(self) -> Host:
+        return np.concatenate([lines for _, lines in self.blocks])
+
+
+def thread_pool() -> ThreadPoolExecutor:
+    """For work on blocks. Each thread holds a block's cells, so there are few."""
+    return ThreadPoolExecutor(min(4, devices.default_threads()))
+
 
 def find_rows(name: str, content: bytes, layout: Layout) -> Rows:
-    wanted = int(np.clip(_SAMPLE_CELLS // len(layout.header), *_SAMPLE_ROWS))
-    rows = _as_they_are(content, layout, wanted) or _rewritten(name, content, layout, wanted)
-    if not len(rows.lines):
+    width = len(layout.header)
+    wanted = int(np.clip(_SAMPLE_CELLS // width, *_SAMPLE_ROWS))
+    size = int(np.clip(_COLUMN_BYTES * width, *_BLOCK_BYTES))
+    rows = _as_they_are(content, layout, wanted, size)
+    rows = rows or _rewritten(RowFinder(name, layout), content, wanted, size)
+    if not rows.blocks:
         line = layout.header_record.line
         raise InputError(f"{name} has no rows under its header on line {line}.")
     *others, last = rows.sample
@@ -47,147 +63,76 @@ def find_rows(name: str, content: bytes, layout: Layout) -> Rows:
     return rows
 
 
-def _as_they_are(content: bytes, layout: Layout, wanted: int) -> Rows | None:
+def _as_they_are(content: bytes, layout: Layout, wanted: int, size: int) -> Rows | None:
     """None unless every line under the header is a whole row."""
     separator, first = layout.separator.encode(), layout.header_record.end
-    if len(separator) > 1 or separator == b" " or not first:
-        return None
     text = io.BytesIO(content)
-    header = [text.readline() for _ in range(first)][-1]
+    header = [b"", *(text.readline() for _ in range(first))][-1]
     start = text.tell()
-    is_filler = rb'\n(?:[%b \t"]*\n|%b|[-:|+ ]*---)' % (re.escape(separator), re.escape(header))
-    if re.compile(is_filler).search(content, start - 1):
+    if len(separator) > 1 or separator == b" " or re.search(rb"[-=]{3}", text.readline()):
         return None
-
-    other_bytes = bytes(set(range(256)) - set(b'"\n' + separator))
-    skeleton = content.translate(None, other_bytes)[
-        len(content[:start].translate(None, other_bytes)) :
-    ]
-    if b'"' in skeleton:
-        skeleton = re.sub(rb'"[^"\n]*"', b"", skeleton.replace(b'""', b""))
-    count = skeleton.count(b"\n")
-    if skeleton != (separator * (len(layout.header) - 1) + b"\n") * count or not count:
+    blocks = [memoryview(content)[block] for block in line_blocks(content, start, size)]
+    with thread_pool() as pool:
+        width = len(layout.header)
+        counts = list(pool.map(lambda b: _count_rows(b, separator[0], width, header), blocks))
+    if not (counts and all(counts)):
         return None
 
     ends = np.linspace(start, len(content) - 1, wanted, dtype=np.int64).tolist()
     starts = sorted({content.rfind(b"\n", 0, end) + 1 for end in ends})
-    if count <= wanted:
-        some = content[start:]
-    else:
-        some = b"".join(content[at : content.index(b"\n", at) + 1] for at in starts)
+    some = b"".join(content[at : content.index(b"\n", at) + 1] for at in starts)
+    some = content[start:] if sum(counts) <= wanted else some
     sample = [record.cells for record in records(some, layout.separator)]
-    if any(len(cells) != len(layout.header) for cells in sample):  # a quote in the midst of a cell
-        return None
-    lines = np.arange(first + 1, first + 1 + count, dtype=np.int32)
-    return Rows(text, layout.separator, lines, sample, layout.header_record.line - 1)
+    lines = np.arange(first + 1, first + 1 + sum(counts), dtype=np.int32)
+    numbered = list(zip(blocks, np.split(lines, np.cumsum(counts)[:-1])))
+    return Rows(numbered, layout.separator, sample, max(0, layout.header_record.line - 1))
 
 
-def _rewritten(name: str, content: bytes, layout: Layout, wanted: int) -> Rows:
-    text = io.TextIOWrapper(io.BytesIO(), "utf-8", newline="\n")
-    write, lines = csv.writer(text, lineterminator="\n").writerow, array("i")
-    sample, stride, checker = [], 1, _RowChecker(name, layout)
+def _count_rows(block: memoryview, separator: int, width: int, header: bytes) -> int:
+    """0 unless each line has `width` cells, and is neither empty nor the header again."""
+    text = np.frombuffer(block, np.uint8)
+    ends, quotes = np.flatnonzero(text == _NEWLINE), np.flatnonzero(text == _QUOTE)
+    starts = np.append(0, ends[:-1] + 1)
+    is_separator = (text == separator).view(np.uint8)
+    count_type = np.min_scalar_type((ends - starts).max())
+    joins = np.add.reduceat(is_separator, starts, dtype=count_type).astype(int)
+    if len(quotes):
+        lines = np.searchsorted(ends, quotes)
+        opens_cell = np.isin(text[quotes[::2] - 1], [separator, _NEWLINE, _QUOTE])
+        if not (np.array_equal(lines[::2], lines[1::2]) and opens_cell.all()):
+            return 0
+        quoted = np.add.reduceat(is_separator, quotes, dtype=count_type)[::2]
+        joins -= np.bincount(lines[::2], quoted, len(ends)).astype(int)
+
+    def is_blank(at: Host) -> Host:
+        return np.isin(text[at], [separator, *b' \t"\n'])
+
+    may_be_empty = is_blank(starts) & is_blank(ends - 1) & is_blank(np.maximum(starts, ends - 2))
+    may_be_header = (ends + 1 - starts == len(header)) & (text[starts] == (header or b"\n")[0])
+    for line in np.flatnonzero(may_be_empty | may_be_header):
+        written = bytes(block[starts[line] : ends[line] + 1])
+        if written == header or not written.strip(bytes([separator, *b' \t"\n'])):
+            return 0
+    return len(ends) if (joins == width - 1).all() else 0
+
+
+def _rewritten(finder: RowFinder, content: bytes, wanted: int, size: int) -> Rows:
+    blocks: list[tuple[memoryview, Host]] = []
     cells: list[str] = []
-    for line, cells in checker.rows(content):
-        write(cells)
-        if len(lines) % stride == 0:
-            sample.append(cells)
-            if len(sample) == 2 * wanted:
-                sample, stride = sample[::2], stride * 2
-        lines.append(line)
-    if sample and sample[-1] is not cells:
-        sample.append(cells)
-    text.seek(0)
-    rewritten = io.BytesIO(text.buffer.read())
-    return Rows(rewritten, ",", np.array(lines, np.int32), sample, checker.skipped)
-
-
-class _RowChecker:
-    def __init__(self, name: str, layout: Layout) -> None:
-        self._name, self._layout, self._width = name, layout, len(layout.header)
-        self._named = max((i for i, name in enumerate(layout.header, 1) if name), default=1)
-        self._header = [cell.strip() for cell in layout.header_record.cells]
-        below = [r.cells for r in layout.head if r.line > layout.header_record.line]
-        self._has_tags = any(len(c) == self._width and re.match(r"#\w", c[0]) for c in below)
-        self.skipped = 0
-
-    def rows(self, content: bytes) -> Iterator[tuple[int, list[str]]]:
-        width, named, header = self._width, self._named, self._layout.header_record
-        lengths: Counter[int] = Counter()  # of rows, without their empty last cells
-        shortest: Record | None = None
-        has_whole_row, source, passed = False, io.BytesIO(content), 0
-        for record in records(content, self._layout.separator):
-            cells = record.cells
-            if record.line <= header.line or self._is_filler(record):
-                self.skipped += record.line != header.line
-                continue
-            if record.end > record.line:
-                written = itertools.islice(source, record.line - 1 - passed, record.end - passed)
-                self._check_quotes(record, list(written))
-                passed = record.end
-            if filled(cells[width:]) or (len(cells) < named and self._layout.separator == " "):
-                raise self._misfit(record)
-            if len(cells) >= named:
-                has_whole_row = True
-            elif shortest is None or len(cells) < len(shortest.cells):
-                shortest = record
-            lengths[_length(cells)] += 1
-            yield record.line, cells[:width] + [""] * (width - len(cells))
-        if shortest:  # Excel leaves off last cells that are empty, but a lost cell looks the same
-            as_short = sum(n for length, n in lengths.items() if length <= len(shortest.cells))
-            if not has_whole_row or 2 * as_short <= lengths.total():
-                raise self._misfit(shortest)
-
-    def _is_filler(self, record: Record) -> bool:
-        """An empty row, the header again, a rule under it, or a comment."""
-        cells = record.cells
-        first = cells[0].strip() if cells else ""
-        if first and first[0] not in "#-:`+=" and [first] != self._header[:1]:
-            return False
-        if cells == [""] and self._width == 1:  # how one missing cell is written
-            return False
-        if not filled(cells) or [cell.strip() for cell in cells] == self._header:
-            return True
-        if record.line == self._layout.header_record.end + 1 and re.fullmatch(
-            r"[-:=+ ]*[-=]{3}[-:=+ ]*", "".join(cell[:100] for cell in cells[:5])
-        ):
-            return all(len(cell.strip()) != 1 for cell in cells)
-        if len(cells) == self._width and self._layout.separator != " ":
-            return False
-        is_lone = len(cells) == 1 and first.startswith("#") and not self._has_tags
-        return is_lone or bool(re.match(r"#+(\s|$)|```", first))
-
-    def _check_quotes(self, record: Record, lines: list[bytes]) -> None:
-        """A stray quotation mark would take the rows after it into one cell."""
-        separator, width = self._layout.separator, self._width
-        try:  # a cell of several lines must end where its closing quote does
-            written = [line.decode() for line in lines]
-            list(csv.reader(written, delimiter=separator, skipinitialspace=True, strict=True))
-            is_unclosed = False
-        except csv.Error:
-            is_unclosed = True
-        # A letter has commas too, but at the end of a line or before a space.
-        joins = re.compile(rf"{re.escape(separator)}(?=\S)")
-        cells = [cell.split("\n") for cell in record.cells if "\n" in cell]
-        inner = [len(joins.findall(line)) for cell in cells for line in cell[1:-1]]
-        holds_rows = width > 1 and set(inner) == {width - 1}
-        if is_unclosed or holds_rows or len(record.cells) != width:
-            raise InputError(
-                f"Line {record.line} of {self._name}: a quotation mark opens here and takes in "
-                "the rows after it. Check its quotes."
-            )
-
-    def _misfit(self, record: Record) -> InputError:
-        line, separator = self._layout.header_record.line, self._layout.separator
-        model = f"the header on line {line} has" if line else "most lines have"
-        return InputError(
-            f"Line {record.line} of {self._name} has {len(record.cells)} cells, but {model} "
-            f"{self._width}. Give it a cell for each column, with quotes around any that holds "
-            f"{separator!r}; or delete it if it is not data."
-        )
-
-
-def _length(cells: list[str]) -> int:
-    length = len(cells)
-    while length and not cells[length - 1].strip():
-        length -= 1
-    return length
+    sample, stride = [], 1
+    found, count = finder.rows(content), itertools.count()
+    while True:
+        text, lines, written = io.StringIO(), array("i"), 0
+        write = csv.writer(text, lineterminator="\n").writerow
+        for line, cells in found:
+            lines.append(line)
+            if next(count) % stride == 0:
+                sample.append(cells)
+                if len(sample) == 2 * wanted:
+                    sample, stride = sample[::2], stride * 2
+            if (written := written + write(cells)) > size:
+                break
+        if not lines:
+            last = [cells] if sample and sample[-1] is not cells else []
+            return Rows(blocks, ",", sample + last, finder.skipped)
+        blocks.append((memoryview(text.getvalue().encode()), np.array(lines, np.int32)))

@@ -3,8 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import pandas as pd
-
 from gpunn.cli.files.cells import are_plain
 from gpunn.cli.files.request import Format
 from gpunn.tables.spelling import NO_VALUE, Kind, Spelling, fold
@@ -35,7 +33,7 @@ def settle(
     known = {name: trained.get(name, Spelling()) for name in samples}
     marks = {name: (*given.missing, *known[name].missing) for name in samples}
     texts = {
-        name: TextColumn.of(kind, pd.Series(cells, dtype=object), marks[name])
+        name: TextColumn.of_distinct(kind, list(dict.fromkeys(cells)), marks[name])
         for name, (kind, cells) in samples.items()
     }
     changed = _agreed([(texts[name].evidence, known[name]) for name in trained if name in texts])

@@ -8,7 +8,7 @@ import pandas as pd
 
 from gpunn.cli.files import categories, workbook
 from gpunn.cli.files.cells import Reading, read_columns
-from gpunn.cli.files.content import as_utf8, is_workbook, unpacked
+from gpunn.cli.files.content import as_utf8, is_workbook, not_text, unpacked
 from gpunn.cli.files.layout import SEPARATORS, Layout, find_layout
 from gpunn.cli.files.parquet import read_parquet
 from gpunn.cli.files.request import FileTable, Format, Wanted
@@ -28,15 +28,18 @@ def read_file(path: Path, wanted: Wanted, given: Format) -> FileTable:
         content, source = workbook.as_csv(name, content, given.decimal or ".")
     else:
         content, source = as_utf8(name, content, given.encoding)
-    layout = find_layout(name, content, wanted.names, given)
-    rows = find_rows(name, content, layout)
-    del content  # the largest thing in memory, if the rows are a copy of it
-    return _TextTable(name, layout, rows, wanted, given).read(source)
+    try:
+        layout = find_layout(name, content, wanted.names, given)
+        rows = find_rows(name, content, layout)
+        del content  # the largest thing in memory, if the rows are a copy of it
+        return _TextTable(name, layout, rows, wanted, given).read(source)
+    except UnicodeDecodeError:
+        raise not_text(name, given.encoding) from None
 
 
 class _TextTable:
     def __init__(self, name: str, layout: Layout, rows: Rows, wanted: Wanted, given: Format):
-        self._name, self._layout, self._rows = name, layout, rows
+        self._layout, self._rows = layout, rows
         self._wanted, self._given = wanted, given
         self._places = wanted.places(layout.header, name, given)
         self._columns = self._places.inputs | self._places.targets
@@ -51,11 +54,13 @@ class _TextTable:
             {name: (kind, self._sample[self._columns[name]]) for name, kind in kinds.items()}
         )
         as_text = [name for name in kinds if name not in readings or self._may_be_labels(name)]
+        kept = set(self._places.kept.values())
+        free = {self._columns[name] for name in as_text if self._stays_text(name, kinds[name])}
         values, texts = read_columns(
-            self._name,
             self._rows,
             {self._columns[name]: reading for name, reading in readings.items()},
-            {*map(self._columns.__getitem__, as_text), *self._places.kept.values()},
+            categories={self._columns[name] for name in as_text} - free,
+            texts=free | kept,
         )
 
         def column(name: str, index: int) -> Any:
@@ -63,16 +68,17 @@ class _TextTable:
                 return self._from_text(name, texts[index], is_known=kinds[name] is not None)
             if name not in as_text:
                 return values[index]
-            numbers = values[index].astype(float)
-            return categories.numbers_or_labels(texts[index], numbers, self._wanted.task)
+            return categories.numbers_or_labels(texts[index], values[index], self._wanted.task)
 
         index = pd.Index(self._rows.lines, name=LINES)
         X, y = (
             pd.DataFrame({name: column(name, at) for name, at in part.items()}, index, copy=False)
             for part in (self._places.inputs, self._places.targets)
         )
-        kept = {name: texts[at].tolist() for name, at in self._places.kept.items()}
-        return FileTable(X, y, kept, self._spellings, self._notes(source))
+        written = {
+            name: pd.Series(texts[at]).fillna("").tolist() for name, at in self._places.kept.items()
+        }
+        return FileTable(X, y, written, self._spellings, self._notes(source))
 
     def _kind(self, name: str) -> Kind | None:
         """None if the sample has nothing to tell by."""
@@ -104,9 +110,17 @@ class _TextTable:
             return False
         return wanted.task == "classification" or (not wanted.task and len(set(cells)) <= 100)
 
+    def _stays_text(self, name: str, kind: Kind | None) -> bool:
+        """Levels are not worked out here for a model that has its own, or for the likes of ids."""
+        cells = self._sample[self._columns[name]]
+        is_free = name in self._places.inputs and self._columns[name] not in self._places.categories
+        return name in self._trained or (
+            is_free and kind == "category" and len(set(cells)) > max(50, 0.9 * len(cells))
+        )
+
     def _from_text(self, name: str, cells: Any, *, is_known: bool) -> Any:
         marks = Spelling(missing=tuple(self._given.missing))
-        if name in self._trained:
+        if not isinstance(cells, pd.Categorical):
             return categories.as_text(cells, marks)
         if self._columns[name] in self._places.categories:
             return categories.as_written(cells, marks)
