@@ -45,8 +45,6 @@ def read_for_model(
         )
         for name in targets
     }
-    if are_labels and targets:
-        given = replace(given, missing=[*given.missing, *columns[targets[0]].spelling.missing])
     table = _read(path, Wanted(columns, inputs, kept, absent=trained.names or ()), given)
     _describe_unseen(table.X, inputs)
     y = table.y.rename(columns=names)

@@ -16,7 +16,7 @@ from gpunn.cli.terminal import printable
 from gpunn.errors import InputError
 from gpunn.model import Model, load
 
-_FORMULA = re.compile(r"\s*[=@]|\s*[-+](?![\d.]*$)|[\t\r]")
+_FORMULA = re.compile(r"\s*[=@]|\s*[-+](?![\d.]*(e[-+]?\d+)?$)|[\t\r]")
 _CHUNK_ROWS = 10_000
 
 

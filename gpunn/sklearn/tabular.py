@@ -93,8 +93,10 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
     ) -> Self:
+        is_declared = str(getattr(y, "dtype", "")) == "category"
         y = column_or_1d(_checked_targets(X, y), warn=True)
-        check_classification_targets(y)
+        if not is_declared:
+            check_classification_targets(y)
         self._train(X, y, "classification", sample_weight, (X_val, y_val))
         self.classes_ = np.asarray(self.model_.classes).astype(y.dtype)
         return self
@@ -125,13 +127,21 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         checked = check_array(
             _checked_targets(X, y), ensure_2d=False, input_name="y", estimator=self
         )
-        self._train(X, y if is_frame(y) else checked, "regression", sample_weight, (X_val, y_val))
+        self._train(
+            X,
+            y if column_names(as_frame(y)) and checked.ndim > 1 else checked,
+            "regression",
+            sample_weight,
+            (X_val, y_val),
+        )
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         check_is_fitted(self, "model_")
         check_row_order(X, sample_weight, "sample_weight")
-        truth = self.model_.fitted.targets.aligned(RawTargets.of(y, X, len(np.asarray(y))))
+        truth = self.model_.fitted.targets.aligned(
+            RawTargets.of(y, X, len(as_array_or_frame(y, "y")))
+        )
         return float(super().score(X, truth, sample_weight))
 
     def __sklearn_tags__(self) -> Any:
@@ -141,7 +151,8 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
 
 
 def _checked_targets(X: Any, y: Any) -> Any:
-    """`y`, unless `train` would refuse what scikit-learn's conversions would hide."""
-    if isinstance(y, list | np.ma.MaskedArray) or hasattr(y, "iloc"):
-        RawTargets.of(y, X, len(y))
-    return y
+    """`y` as `train` takes it, where scikit-learn's conversions would hide or lose something."""
+    if not isinstance(y, list | np.ma.MaskedArray) and as_frame(y) is None:
+        return y
+    raw = RawTargets.of(y, X, len(as_array_or_frame(y, "y")))
+    return raw.values[:, 0] if raw.is_flat else raw.values

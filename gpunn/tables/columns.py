@@ -1,5 +1,6 @@
 """One column of a frame: what it holds, and its cells as numbers or category codes."""
 
+import contextlib
 import datetime
 from collections import Counter
 from collections.abc import Hashable
@@ -95,6 +96,15 @@ class Column:
     def codes(self, series: Any) -> Host:
         """Each cell's place among the levels, or -1 if it is missing or unseen."""
         codes, values = _hashable(series).factorize()
+        if (
+            self.levels
+            and values.dtype.kind == "f"
+            and (abs(values) > numerals.LARGEST_EXACT).any()
+        ):
+            raise InputError(
+                f"Column {series.name!r} holds long ids as floats, which have lost their last "
+                "digits. Pass them as integers or text; one row, as a frame or a dict."
+            )
         is_exact = self.is_declared and series.dtype.name == "category"
         known = [self._code(name, is_exact) for name in levels.names_of(values)]
         result: Host = np.array([*known, -1])[codes]
@@ -127,9 +137,10 @@ def as_datetimes(seconds: Host, spelling: Spelling) -> Any:
 
 def without_marks(numbers: Host, spelling: Spelling) -> Host:
     """NaN in place of each number, such as -999, that the user named as a mark for missing."""
-    marks = [
-        float(m) for m in spelling.missing if m.removeprefix("-").replace(".", "", 1).isdecimal()
-    ]
+    marks = []
+    for mark in spelling.missing:
+        with contextlib.suppress(ValueError):
+            marks.append(float(mark))
     return np.where(np.isin(numbers, marks), np.nan, numbers) if marks else numbers
 
 
@@ -138,14 +149,12 @@ def _kind(series: Any) -> Kind:
         return "category"
     if series.dtype.kind == "c":
         raise InputError(f"Column {series.name!r} holds complex numbers. Split it into two.")
-    if series.dtype.kind in "bfm":
-        return "number"
     present = series.dropna()
     present = present.iloc[:: max(1, len(present) // _GUESS_ROWS)]
     if not len(present):
         return "category"  # with no levels, so whatever it holds later is ignored
-    if series.dtype.kind == "M":
-        return "date"
+    if series.dtype.kind in "bfmM":
+        return "date" if series.dtype.kind == "M" else "number"
     if series.dtype.kind in "iu":
         present = present[abs(present) > numerals.LARGEST_EXACT]
     cells = _hashable(present).tolist()

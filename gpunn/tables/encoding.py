@@ -17,6 +17,7 @@ from gpunn.tables.columns import Column
 from gpunn.tables.frames import by_position, column_labels, is_frame
 from gpunn.tables.intake import Table, as_rows, as_table, place, take_rows
 from gpunn.tables.names import find_columns, goes_by_name, listed, numbered
+from gpunn.tables.numerals import LARGEST_EXACT
 from gpunn.tables.scaling import Scaling
 from gpunn.tables.spelling import MISSING, fold
 
@@ -38,6 +39,9 @@ class Encoding:
     @classmethod
     def fit(cls, sample: Table, place: CellPlace, *, prepares: bool, dtype: str) -> "Encoding":
         """`sample` is a frame or a dense array of training rows, whose cells `place` locates."""
+        if prepares and isinstance(sample, np.ndarray) and sample.dtype.kind in "iu":
+            may_hold_ids = (abs(sample) > LARGEST_EXACT).any()
+            sample = by_position(sample) if may_hold_ids else sample
         names = column_labels(sample)
         columns = [Column("number")] * sample.shape[1]
         if is_frame(sample):
@@ -55,8 +59,9 @@ class Encoding:
             return fitted
         for name, column in zip(plain.labels, columns):
             if column.kind != "number":
+                what = "text or nothing" if column.is_unused else f"a {column.kind}"
                 raise InputError(
-                    f"Column {name!r} holds a {column.kind}, and this recipe takes numbers as "
+                    f"Column {name!r} holds {what}, and this recipe takes numbers as "
                     'given. Use recipe="tabular", which encodes it.'
                 )
         return plain

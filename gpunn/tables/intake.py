@@ -11,6 +11,7 @@ from gpunn.errors import InputError
 from gpunn.tables.frames import as_frame, as_record, by_position, is_frame, unmasked
 from gpunn.tables.names import column_names
 from gpunn.tables.numerals import LARGEST_EXACT
+from gpunn.tables.spelling import fold
 
 Table: TypeAlias = Any
 MAX_ROWS = 2**31 - 1  # row numbers are int32
@@ -59,14 +60,18 @@ def as_rows(data: Any, names: list[str] | None, width: int) -> Any:
             return [data.tolist()]
         return [data] if is_row else data
     record = None if isinstance(data, np.ndarray | list) else as_record(data)
-    return [record] if record and all(np.ndim(v) == 0 for v in record.values()) else data
+    if not record:
+        return data
+    own = set(map(fold, names or ()))
+    is_row = all(np.ndim(v) == 0 for k, v in record.items() if not own or fold(str(k)) in own)
+    return [record] if is_row else data
 
 
 def check_row_order(X: Any, other: Any, name: str) -> None:
     """Rows pair by position. Refuse that where two pandas indexes plainly say otherwise."""
-    if not all(is_instance(data, "pandas", "DataFrame", "Series") for data in (X, other)):
+    ours, theirs = _index(X), _index(other)
+    if ours is None or theirs is None or ours.nlevels != theirs.nlevels:
         return
-    ours, theirs = X.index, other.index
     if len(ours) != len(theirs) or ours.equals(theirs):
         return
     if ours.isin(theirs).all() and theirs.isin(ours).all():
@@ -99,6 +104,11 @@ def is_mapped(table: Table) -> bool:
     while isinstance(table, np.ndarray):
         table = table.base
     return isinstance(table.obj if isinstance(table, memoryview) else table, mmap.mmap)
+
+
+def _index(data: Any) -> Any:
+    data = next(iter(data.values()), None) if type(data) is dict else data
+    return data.index if is_instance(data, "pandas", "DataFrame", "Series") else None
 
 
 def _converted_array(data: Any, name: str) -> Any:

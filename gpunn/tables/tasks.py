@@ -19,7 +19,7 @@ def infer_task(raw: RawTargets) -> Task:
     values = raw.values
     if values.shape[1] > 1:
         return _task_of_columns(raw)
-    if values.dtype.kind == "U":
+    if values.dtype.kind == "U" and not raw.is_categorical:
         labels = np.unique(values)
         if len(labels) > max(_MOST_INFERRED_CLASSES, len(values) / 2):
             raise InputError(
@@ -62,12 +62,16 @@ def _task_of_columns(raw: RawTargets) -> Task:
 
 def _tail_off(distinct: Host, counts: Host) -> bool:
     """Whether neighbouring whole numbers get steadily rarer, past the commonest."""
-    if len(distinct) < _FEWEST_COUNTS or distinct[0] < 0 or np.median(np.diff(distinct)) > 2:
+    if len(distinct) < _FEWEST_COUNTS or distinct[0] < 0:
         return False
+    skips = np.diff(distinct) > 1
+    if (skips & (np.minimum(counts[1:], counts[:-1]) > 10)).any() or skips.all():
+        return False  # counts skip a value only where they are rare
     # Counts often have a spike at 0, and one at a last value that stands for "or more".
-    body = counts[1:-1]
+    body = counts[1 : -1 if counts[-1] > counts[-2] else None]
     tail = body[body.argmax() :].astype(float)
-    rarest = np.minimum.accumulate(tail)
-    rises_by_chance = tail - rarest <= 3 * np.sqrt(tail + rarest)
-    is_thin = tail[-1] < tail[0] / 2 and min(tail[-1], counts[-1]) < tail[0] / 4
-    return bool(rises_by_chance.all() and is_thin and counts[-1] < tail[0] / 2)
+    top, end = tail[0], tail[-2:].min()
+    if len(tail) < 3 or top - end < 3 * np.sqrt(top + end):
+        return False
+    falls = (tail[:, None] > tail)[np.triu_indices(len(tail), 1)]
+    return bool(falls.mean() >= 0.75 and np.median(tail) < 0.75 * top and end < top / 2)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpunn.arrays import Host
-from gpunn.tables import clocks, dates, numerals
+from gpunn.tables import dates, numerals, times
 from gpunn.tables.spelling import MISSING, NO_VALUE, NO_VALUE_CELLS, Kind, Place, Spelling, fold
 
 
@@ -21,10 +21,10 @@ def guess_kind(cells: Sequence[str]) -> Kind:
     if not distinct:
         return "number" if set(map(fold, cells)) <= MISSING else "category"
     days = dates.dates_among(distinct)
-    times = set(filter(clocks.is_clock, distinct))
-    if times <= days and all(1 <= int(text.split(".")[1]) <= 12 for text in times):
-        times = set()  # 18.01.02 is a date, unless something like 18.30.00 stands beside it
-    numbers = times | set(filter(numerals.is_number, distinct))
+    timed = set(filter(times.is_clock, distinct))
+    if timed <= days and all(1 <= int(text.split(".")[1]) <= 12 for text in timed):
+        timed = set()  # 18.01.02 is a date, unless something like 18.30.00 stands beside it
+    numbers = timed | set(filter(numerals.is_number, distinct))
     if numbers == distinct:
         return "category" if _are_codes(numbers) else "number"
     for kind, fitting in ("number", numbers), ("date", days):
@@ -80,9 +80,8 @@ class TextColumn:
         binding = Spelling(first_year=known.first_year, zoned=known.zoned)
         spelling = binding.otherwise(self.evidence).otherwise(known)
         if self.kind == "number" and spelling.minutes_first is None:
-            times = [fold(cell) for cell in self.cells if ":" in cell]
-            if times and not clocks.has_both_forms(times):
-                return replace(spelling, minutes_first=False)
+            timed = [fold(cell) for cell in self.cells if ":" in cell]
+            return replace(spelling, minutes_first=times.minutes_first_by_custom(timed))
         return spelling
 
     def values(self, spelling: Spelling, place: Place) -> Host:

@@ -191,12 +191,14 @@ def test_an_archive_past_the_limit_or_of_several_files_is_refused(read, monkeypa
         "    x   kind\n  1.5      a\n -2.0 \t    b\n",
         '"x" "kind"\n"1" 1.5 "a"\n"2" -2 "b"\n',
         '"x"\t"kind"\n"first"\t1.5\ta\n"second"\t-2\tb\n',
+        "x kind\n3 1.5 a\n7 -2 b\n",
+        "# x kind\n1.5 a\n-2 b\n",
         "x,kind,spare\n1.5,a,\n-2,b\n",
         "| x | kind |\n|---|:---:|\n| 1.5 | a |\n| -2 | b |\n",
         "x,kind\n1.5,a\nx,kind\n-2,b\n",
         'x,kind,note\n1.5,a,"Dear Sir,\nthanks, again,\nyours"\n-2,b,' + "long " * 40_000 + "\n",
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_ordinary_layouts(read, content):
     assert read(content)[["x", "kind"]].to_numpy().tolist() == [[1.5, "a"], [-2, "b"]]
@@ -230,3 +232,47 @@ def test_the_quick_way_and_the_careful_one_agree(read, monkeypatch):
         for content in text, text.replace("\n", "\n\n", 2):
             frame = read(content)
             np.testing.assert_equal(frame.to_dict("list"), table.to_dict("list"))
+
+
+@pytest.mark.parametrize(
+    ("usual", "telling", "value"),
+    [
+        ("34.859", "12.5", 34.859),
+        ("34.859", "12,5", 34859),
+        ("01/02/2024", "25/03/2024", pd.Timestamp("2024-02-01")),
+        ("15:30", "1:02:10", 930),
+    ],
+)
+def test_one_cell_anywhere_settles_its_whole_column(read, usual, telling, value):
+    cells = [telling if row == 1234 else usual for row in range(5000)]
+    assert read("x;kind\n" + "".join(f"{cell};a\n" for cell in cells))["x"].iloc[0] == value
+
+
+def test_one_ambiguous_cell_anywhere_is_refused(read):
+    with pytest.raises(gpunn.InputError, match=r"line 1236.*--decimal"):
+        read("x\tkind\n" + "7\ta\n" * 1234 + "1,250\ta\n" + "7\ta\n" * 4000)
+
+
+def test_columns_that_are_left_out_still_show_the_decimal_mark(read):
+    assert read("a\tb\tkind\n8.683\t1,5\tp\n", ignored=["b"])["a"].tolist() == [8683]
+
+
+def test_a_workbooks_text_is_spelled_as_in_training_but_its_numbers_are_numbers(read):
+    inputs = dict.fromkeys("ab", Column("number", spelling=Spelling(decimal=",")))
+    book = workbook(pd.DataFrame({"a": ["8.500"], "b": [8.125]}))
+    assert read(book, Wanted(inputs=inputs)).iloc[0].tolist() == [8500, 8.125]
+    with pytest.raises(gpunn.InputError, match=r"Cell B2 .* never worked out"):
+        read(workbook(pd.DataFrame({"a": [1], "b": ["=A2*2"]})), Wanted(inputs=inputs))
+
+
+@pytest.mark.parametrize("mark", ["-99,9", "1e30", "unknown"])
+def test_any_mark_can_mean_missing(read, mark):
+    frame = read(f"x;kind\n1,5;a\n{mark};{mark}\n", missing=[mark])
+    assert frame.isna().to_numpy().tolist() == [[False, False], [True, True]]
+
+
+def test_real_headers_that_resemble_their_columns(read):
+    assert len(read("text,kind\nhello,kind\nwin now,other\n")) == 2
+    assert len(read("name,2018,2020\na,5,6\nb,7,8\n", Wanted({"2020": None}))) == 2
+    by_position = Wanted(inputs=dict.fromkeys("012", Column("number")))
+    assert len(read("a,b,c\n0,1,2\n3,4,5\n6,7,8\n", by_position)) == 3

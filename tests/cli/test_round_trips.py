@@ -64,6 +64,7 @@ def test_the_training_files_spelling_settles_a_later_one_unless_that_shows_its_o
         (["+1", "-1", "0"], [], "U"),
         (["1234567890123456701", "1234567890123456702", "7"], [], "U"),
         (["1.1", "1.10", "1.2"], ["--task", "classification"], "U"),
+        (["2024-01", "2024-02", "2024-03"], [], "U"),
         (["TRUE", "False", "maybe"], [], "U"),
         (["NA", "na", "EU"], ["--category", "y"], "U"),
         (["0", "1", "20"], [], "i"),

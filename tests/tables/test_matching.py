@@ -35,6 +35,7 @@ def job():
         pa.RecordBatch.from_pandas,
         lambda X: pa.Table.from_pandas(X).to_reader(),
         lambda X: X.convert_dtypes(dtype_backend="pyarrow"),
+        lambda X: pa.Table.from_pandas(X).to_batches(40),
         lambda X: tuple(X.to_dict("records")),
         lambda X: list(X.itertuples()),
         lambda X: [row for _, row in X.iterrows()],
@@ -51,7 +52,12 @@ def test_whatever_names_its_columns_goes_by_them(job, form):
 def test_one_row_in_any_form(job):
     X, _, model = job
     row = X[["b", "a"]].iloc[7]
-    for form in row, row.to_dict(), namedtuple("Row", "b a")(*row), pd.Series(X.iloc[7].tolist()):
+    for form in (
+        row,
+        row.to_dict() | {"tags": ["x", "y"]},
+        namedtuple("Row", "b a")(*row),
+        pd.Series(X.iloc[7].tolist()),
+    ):
         np.testing.assert_array_equal(model.predict(form), model.predict(X[7:8]), strict=True)
 
 
@@ -72,7 +78,7 @@ def test_targets_and_validation_pairs_go_by_name(job):
         for step in (-1, 1)
     )
     assert found == expected
-    estimator = TabularRegressor(**QUICK).fit(X, Y)
+    estimator = TabularRegressor(**QUICK).fit(X, pa.table(Y))
     assert estimator.score(X, Y[["v", "u"]]) == estimator.score(X, Y) > 0.9
 
 
@@ -117,6 +123,7 @@ def test_other_indexes_and_the_mlp_estimators_go_by_position(job):
     X, y = job[0], job[1]["u"]
     found, expected = (gpunn.train(X, y.set_axis(y.index + by), **BRIEF) for by in (5, 0))
     assert found.history == expected.history
+    assert gpunn.train(X.set_index([X["b"], X.index]), y, **BRIEF).history == expected.history
     fits = [
         MLPRegressor(max_iter=2, random_state=0).fit(X[["a"]], t) for t in (y[::-1], y.values[::-1])
     ]
@@ -203,6 +210,16 @@ def test_long_ids_beside_a_gap_stay_apart(form):
     assert gpunn.train(X, CODES, **QUICK).score(X, CODES) == 1
 
 
+def test_long_ids_in_an_array_or_as_an_estimators_labels():
+    ids = LONG + CODES[:, None]
+    model = gpunn.train(ids, CODES, **QUICK)
+    assert model.score(ids, CODES) == 1
+    with pytest.raises(gpunn.InputError, match="lost their last digits"):
+        model.predict(ids.astype(float))
+    estimator = TabularClassifier(**QUICK).fit(CODES[:, None], pd.Series(ids[:, 0], dtype="Int64"))
+    assert estimator.predict(CODES[:, None]).tolist() == ids[:, 0].tolist()
+
+
 def test_times_with_and_without_a_zone_never_mix():
     local = pd.Series(pd.date_range("2023-01-01", periods=60, freq="5h"))
     tokyo = local.dt.tz_localize("Asia/Tokyo")
@@ -232,7 +249,7 @@ def test_columns_of_the_wrong_sort_are_named(job):
 
 def test_a_column_that_was_empty_in_training_changes_nothing_later(job):
     X, Y, _ = job
-    with pytest.warns(gpunn.GpunnWarning, match="Left out of training.*'note'"):
+    with pytest.warns(gpunn.GpunnWarning, match="Left out of training.*'note', 'gap'"):
         model = gpunn.train(X.assign(note=None, gap=np.nan), Y, **BRIEF)
     filled, empty = X.assign(note="hello", gap=5.0), X.assign(note=None, gap=np.nan)
     np.testing.assert_array_equal(model.predict(filled), model.predict(empty))

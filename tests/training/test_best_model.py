@@ -118,7 +118,10 @@ def repeated(*counts, first=0):
         *(np.random.default_rng(0).poisson(rate, 2000) for rate in (0.7, 1.5, 6)),
         np.random.default_rng(0).geometric(0.4, 500).astype(float),
         repeated(800, 20, 45, 60, 40, 20, 8, 2),
-        repeated(500, 250, 120, 50, 20, 25),
+        repeated(400, 250, 160, 110, 80),
+        repeated(900, 40, 30, 20, 10),
+        repeated(350, 228, 148, 96, 62, 116),
+        repeated(3000, 2000, 1500, 900, 500, 700, 200, 100, 80, 30, 250, 20, 40),
     ],
 )
 def test_counts_ask_for_the_task(y):
@@ -134,6 +137,7 @@ def test_counts_ask_for_the_task(y):
         repeated(900, 25, 25, 25, 25),
         repeated(100, 100, 100, 100, 100, 3),
         repeated(365, 488, 62, 5, 16, 30, 35, first=1),
+        np.repeat([1, 2, 3, 5, 6, 7], [70, 76, 17, 13, 9, 29]),
         np.repeat([200, 301, 404, 500, 503], [500, 200, 80, 20, 5]),
     ],
 )

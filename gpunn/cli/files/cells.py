@@ -16,6 +16,7 @@ from pandas.tseries.api import guess_datetime_format
 
 from gpunn.arrays import Host
 from gpunn.cli.files.rows import Rows, thread_pool
+from gpunn.errors import InputError
 from gpunn.tables.columns import as_datetimes, without_marks
 from gpunn.tables.dates import as_seconds
 from gpunn.tables.numerals import LARGEST_EXACT
@@ -43,6 +44,7 @@ class Reading:
     name: str
     kind: Kind
     spelling: Spelling
+    is_tentative: bool = False  # only a sample was seen, and it proved nothing
 
     def values(self, cells: Any, lines: Host, date_format: str | None = None) -> Host:
         if cells.dtype.kind in "iuf":
@@ -51,6 +53,8 @@ class Reading:
             with contextlib.suppress(ValueError):  # some cell needs a closer look
                 return _dates(cells, date_format)
         text = TextColumn.of(self.kind, cells, self.spelling.missing)
+        if self.is_tentative and self.kind == "number" and re.search("[,:]", "".join(text.cells)):
+            raise InputError(f"Column {self.name!r} needs a look at all its cells.")
         values = text.values(self.spelling, lambda row: f"line {lines[row]}, column {self.name!r}")
         return without_marks(values, self.spelling) if self.kind == "number" else values
 
@@ -105,7 +109,8 @@ def _parser(
     plain = {
         index
         for index, reading in readings.items()
-        if reading.kind == "number" and reading.spelling.decimal == mark and index not in others
+        if reading.kind == "number" and index not in others
+        if (reading.spelling.decimal or {";": None}.get(rows.separator, ".")) == mark
         if are_plain(sample[index], mark)
     }
     # An empty cell is missing anywhere, but NA may be a level.

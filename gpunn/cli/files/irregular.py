@@ -57,11 +57,10 @@ class RowFinder:
             return False
         if not filled(cells) or [cell.strip() for cell in cells] == self._header:
             return True
-        if record.line == self._layout.header_record.end + 1 and re.fullmatch(
-            r"[-:=+ ]*[-=]{3}[-:=+ ]*", "".join(cell[:100] for cell in cells[:5])
-        ):
-            return all(len(cell.strip()) != 1 for cell in cells)
-        if len(cells) == self._width and self._layout.separator != " ":
+        is_rule = all(re.fullmatch(r"[-:=+]{3,}|", cell.strip()) for cell in cells)
+        if is_rule and record.line == self._layout.header_record.end + 1:
+            return True
+        if len(cells) == self._width:
             return False
         is_lone = len(cells) == 1 and first.startswith("#") and not self._has_tags
         return is_lone or bool(re.match(r"#+(\s|$)|```", first))

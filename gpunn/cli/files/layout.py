@@ -50,6 +50,7 @@ def filled(cells: Sequence[str]) -> int:
 
 def find_layout(name: str, content: bytes, expected: Collection[str], given: Format) -> Layout:
     """`expected` names some columns, which helps to tell the header from a title."""
+    expected = [name for name in expected if not name.isdecimal()]  # any cell may be a number
     wanted = {fold(name) for name in expected if given.has_header is not False}
     candidates = []
     for separator in [given.separator] if given.separator else SEPARATORS:
@@ -64,7 +65,11 @@ def find_layout(name: str, content: bytes, expected: Collection[str], given: For
 
     header = [" ".join(cell.split()) for cell in record.cells]
     below = [other.cells for other in head if other.line > record.line]
-    if _have_row_names(record, below, content):
+    if header[0] == "#" and below and len(header) == len(below[0]) + 1:  # as NumPy writes one
+        del header[0]
+    elif fold(header[0].removeprefix("# ")) in wanted:
+        header[0] = header[0].removeprefix("# ")
+    if _have_row_names(header, below, is_like_rs=separator == " " or content.startswith(b'"')):
         header.insert(0, "")
     layout = Layout(separator, header, record, head)
     _check_no_row_is_lost(name, layout, is_certain=bool(given.has_header), expected=expected)
@@ -100,13 +105,13 @@ def _best_header(
     return (rank(header)[0], is_split, separator != " ", agreeing), header
 
 
-def _have_row_names(header: Record, rows: list[list[str]], content: bytes) -> bool:
+def _have_row_names(header: list[str], rows: list[list[str]], *, is_like_rs: bool) -> bool:
     """R writes a name before each row, and none in the header for that column."""
-    if not rows or any(len(row) != len(header.cells) + 1 for row in rows):
+    if not rows or any(len(row) != len(header) + 1 for row in rows):
         return False
     names = [row[0] for row in rows]
     are_counted = names == [str(number) for number in range(1, len(rows) + 1)]
-    are_names = content.startswith(b'"') or are_counted or guess_kind(names) == "category"
+    are_names = is_like_rs or are_counted or guess_kind(names) == "category"
     return are_names and len(set(names)) == len(names) and any(row[-1].strip() for row in rows)
 
 
@@ -118,9 +123,9 @@ def _check_no_row_is_lost(
     columns = list(zip(*(record.cells for record in same if record.line > header.line)))
     if not columns:
         return
-    real_names = [name for name in expected if not name.isdecimal()]
-    is_certain = is_certain or (len(real_names) > 1 and set(real_names) <= set(layout.header))
-    if not is_certain and _likeness(layout.header, columns) and not _counts(header.cells, columns):
+    named = len(set(expected) & set(layout.header))
+    is_certain = is_certain or named > 1 or _counts(header.cells, columns)
+    if not is_certain and _likeness(layout.header, columns) > named:
         raise InputError(
             f"Line {header.line} of {name} looks like data, not a header. Add a first line of "
             "column names, or pass --no-header to call the columns 1, 2 and so on; if it is the "
@@ -152,7 +157,8 @@ def _likeness(cells: Sequence[str], columns: Sequence[Sequence[str]]) -> int:
 def _counts(cells: Sequence[str], columns: Sequence[Sequence[str]]) -> bool:
     """Whether a header of numbers counts years, or counts from 0 as pandas' does."""
     numbers = [int(cell) for cell in cells if cell.isdecimal() and len(cell) < 9]
-    if len(numbers) < 2 or numbers != list(range(numbers[0], numbers[0] + len(numbers))):
+    if len(numbers) < 2 or numbers != sorted(set(numbers)):
         return False
     recur = all(cell in column for cell, column in zip(cells, columns))
-    return not recur and (1800 < numbers[0] < 2100 or (numbers[0] == 0 and len(numbers) > 2))
+    are_years = numbers[0] > 1800 and numbers[-1] < 2100
+    return not recur and (are_years or numbers == list(range(max(3, len(numbers)))))

@@ -23,12 +23,13 @@ def settle(
     samples: Mapping[str, tuple[Kind, Sequence[str]]],
     trained: Mapping[str, Spelling],
     given: Format,
-    separator: str,
+    separator: str | None,
 ) -> dict[str, Spelling]:
     """Each number or date column's spelling, by the first of these that has a say:
 
     the user; the column's own cells; other columns, where they show that this file is written
-    unlike the training file; training; other columns; the separator.
+    unlike the training file; training; other columns; the separator. With no separator, as in a
+    workbook, columns say nothing of each other.
     """
     known = {name: trained.get(name, Spelling()) for name in samples}
     marks = {name: (*given.missing, *known[name].missing) for name in samples}
@@ -36,16 +37,27 @@ def settle(
         name: TextColumn.of_distinct(kind, list(dict.fromkeys(cells)), marks[name])
         for name, (kind, cells) in samples.items()
     }
-    changed = _agreed([(texts[name].evidence, known[name]) for name in trained if name in texts])
-    elsewhere = _agreed([(text.evidence, Spelling()) for text in texts.values()])
+    witnesses = texts if separator else {}
+    changed = _agreed([(text.evidence, known[name]) for name, text in witnesses.items()])
+    elsewhere = _agreed([(text.evidence, Spelling()) for text in witnesses.values()])
     spellings = {}
     for name, text in texts.items():
         spelling = text.spelling(changed.otherwise(known[name]).otherwise(elsewhere))
         spelling = Spelling(given.decimal, given.day_first).otherwise(spelling)
-        if separator != ";" and not any("," in cell for cell in text.cells):
+        written = "".join(text.cells)
+        if separator != ";" and "." in written and "," not in written:
             spelling = spelling.otherwise(Spelling("."))
-        spellings[name] = replace(spelling, missing=tuple(dict.fromkeys(marks[name])))
+        as_floats = [mark.replace(",", ".") for mark in marks[name] if spelling.decimal == ","]
+        spellings[name] = replace(
+            spelling, missing=tuple(dict.fromkeys([*marks[name], *as_floats]))
+        )
     return spellings
+
+
+def is_open(kind: Kind, cells: Sequence[str]) -> bool:
+    """Whether a cell outside this sample could change how the whole column is read."""
+    evidence = TextColumn.of_distinct(kind, list(dict.fromkeys(cells)), ()).evidence
+    return evidence.day_first is None if kind == "date" else evidence.decimal is None
 
 
 def _agreed(pairs: list[tuple[Spelling, Spelling]]) -> Spelling:

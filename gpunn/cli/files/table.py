@@ -1,5 +1,6 @@
 """A file as typed frames, with an account of how it was read."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,8 @@ from gpunn.cli.files.layout import SEPARATORS, Layout, find_layout
 from gpunn.cli.files.parquet import read_parquet
 from gpunn.cli.files.request import FileTable, Format, Wanted
 from gpunn.cli.files.rows import Rows, find_rows
-from gpunn.cli.files.spellings import kind_of, settle
+from gpunn.cli.files.spellings import is_open, kind_of, settle
+from gpunn.errors import InputError
 from gpunn.tables.intake import LINES
 from gpunn.tables.numerals import is_truth
 from gpunn.tables.spelling import Kind, Spelling
@@ -23,16 +25,17 @@ def read_file(path: Path, wanted: Wanted, given: Format) -> FileTable:
     name, content = path.name, unpacked(path)
     if content.startswith(b"PAR1"):
         return read_parquet(name, content, wanted, given)
+    numeric = None
     if is_workbook(name, content):
-        given = replace(given, separator=",", decimal=given.decimal or ".")
-        content, source = workbook.as_csv(name, content, given.decimal or ".")
+        given = replace(given, separator=",")
+        content, source, numeric = workbook.as_csv(name, content, given.decimal or ".")
     else:
         content, source = as_utf8(name, content, given.encoding)
     try:
         layout = find_layout(name, content, wanted.names, given)
         rows = find_rows(name, content, layout)
         del content  # the largest thing in memory, if the rows are a copy of it
-        return _TextTable(name, layout, rows, wanted, given).read(source)
+        return _TextTable(name, layout, rows, wanted, given).read(source, numeric)
     except UnicodeDecodeError:
         raise not_text(name, given.encoding) from None
 
@@ -48,11 +51,29 @@ class _TextTable:
         self._trained = {name: column for name, column in known.items() if column}
         self._spellings: dict[str, Spelling] = {}
 
-    def read(self, source: str) -> FileTable:
+    def read(self, source: str, numeric: set[int] | None) -> FileTable:
+        """`numeric` are a workbook's columns of real numbers, and None for a text file."""
+        self._numeric = numeric
         kinds = {name: self._kind(name) for name in self._columns}
-        readings = self._readings(
-            {name: (kind, self._sample[self._columns[name]]) for name, kind in kinds.items()}
-        )
+        samples = {name: (kind, self._sample[self._columns[name]]) for name, kind in kinds.items()}
+        open_names = {
+            name
+            for name, (kind, cells) in samples.items()
+            if kind and kind != "category" and is_open(kind, cells)
+        }
+        try:
+            return self._table(kinds, self._readings(samples, open_names), source)
+        except InputError:
+            if not open_names:
+                raise
+        # Some cell may settle what the sample left open, so look at them all.
+        _, whole = read_columns(self._rows, {}, {self._columns[n] for n in open_names}, set())
+        samples |= {n: (kinds[n], tuple(whole[self._columns[n]].categories)) for n in open_names}
+        return self._table(kinds, self._readings(samples), source)
+
+    def _table(
+        self, kinds: dict[str, Kind | None], readings: dict[str, Reading], source: str
+    ) -> FileTable:
         as_text = [name for name in kinds if name not in readings or self._may_be_labels(name)]
         kept = set(self._places.kept.values())
         free = {self._columns[name] for name in as_text if self._stays_text(name, kinds[name])}
@@ -94,14 +115,29 @@ class _TextTable:
             len(targets) > 1 and is_truth(self._sample[index])
         ):
             return "number"
-        return "category" if kind == "date" and self._wanted.task else kind
+        return "category" if kind == "date" else kind
 
-    def _readings(self, samples: dict[str, tuple[Kind | None, Any]]) -> dict[str, Reading]:
-        values = {n: (kind, c) for n, (kind, c) in samples.items() if kind and kind != "category"}
+    def _readings(
+        self, samples: dict[str, tuple[Kind | None, Any]], tentative: Collection[str] = ()
+    ) -> dict[str, Reading]:
+        used = set(self._columns.values())
+        unused = {  # these too show how the file is written
+            f"\0{index}": (kind_of(cells, self._given), cells)
+            for index, cells in enumerate(self._sample)
+            if index not in used
+        }
+        values = {n: (k, c) for n, (k, c) in (samples | unused).items() if k and k != "category"}
         trained = {name: column.spelling for name, column in self._trained.items()}
-        spellings = settle(values, trained, self._given, self._layout.separator)
-        self._spellings |= spellings
-        return {name: Reading(name, values[name][0], spellings[name]) for name in values}
+        separator = self._layout.separator if self._numeric is None else None
+        spellings = settle(values, trained, self._given, separator)
+        readings = {}
+        for name in [name for name in samples if name in values]:
+            spelling = spellings[name]
+            if self._columns[name] in (self._numeric or ()):
+                spelling = replace(spelling, decimal=self._given.decimal or ".")
+            self._spellings[name] = spelling
+            readings[name] = Reading(name, values[name][0], spelling, name in tentative)
+        return readings
 
     def _may_be_labels(self, name: str) -> bool:
         """Whether a target that reads as numbers may turn out to be classes."""
@@ -119,7 +155,8 @@ class _TextTable:
         )
 
     def _from_text(self, name: str, cells: Any, *, is_known: bool) -> Any:
-        marks = Spelling(missing=tuple(self._given.missing))
+        trained = self._trained[name].spelling.missing if name in self._trained else ()
+        marks = self._spellings[name] = Spelling(missing=(*self._given.missing, *trained))
         if not isinstance(cells, pd.Categorical):
             return categories.as_text(cells, marks)
         if self._columns[name] in self._places.categories:

@@ -2,15 +2,22 @@
 
 import csv
 import io
+import re
 import warnings
+import zipfile
 from typing import Any
 
 from gpunn.cli.files.content import check_size
 from gpunn.errors import InputError
 
+_NO_RESULT = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
-def as_csv(name: str, content: bytes, decimal: str) -> tuple[bytes, str]:
-    """The first sheet that shows anything, a line to a row; and a note of which that was."""
+
+def as_csv(name: str, content: bytes, decimal: str) -> tuple[bytes, str, set[int]]:
+    """The first sheet that shows anything, a line to a row.
+
+    With it come a note of which sheet that was, and the columns that hold real numbers.
+    """
     try:
         import openpyxl
     except ImportError:
@@ -20,8 +27,10 @@ def as_csv(name: str, content: bytes, decimal: str) -> tuple[bytes, str]:
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             for sheet in sheets:
-                if any(rows := _rows(name, sheet, decimal)):
-                    return _padded(name, rows), f"sheet {sheet.title!r} of {len(sheets)}"
+                rows, numeric = _rows(name, sheet, decimal)
+                if any(rows):
+                    _check_formulas(name, content)
+                    return _padded(name, rows), f"sheet {sheet.title!r} of {len(sheets)}", numeric
     except InputError:
         raise
     except Exception as error:  # openpyxl passes on whatever its XML and ZIP readers raise
@@ -29,20 +38,32 @@ def as_csv(name: str, content: bytes, decimal: str) -> tuple[bytes, str]:
     raise InputError(f"{name} is empty.")
 
 
-def _rows(name: str, sheet: Any, decimal: str) -> list[list[str]]:
+def _rows(name: str, sheet: Any, decimal: str) -> tuple[list[list[str]], set[int]]:
     def as_text(cell: Any) -> str:
         text = "" if cell is None else " ".join(str(cell).splitlines())
         return text.replace(".", decimal) if isinstance(cell, float) else text
 
     sheet.reset_dimensions()  # some programs state them wrongly
-    rows, size = [], 0
+    rows, numeric, size = [], set(), 0
     for row in sheet.iter_rows(values_only=True):
         cells = [as_text(cell) for cell in row]
         while cells and not cells[-1]:
             cells.pop()
         rows.append(cells)
+        numeric |= {index for index, cell in enumerate(row) if isinstance(cell, float)}
         check_size(name, size := size + len(row) + sum(map(len, cells)))
-    return rows
+    return rows, numeric
+
+
+def _check_formulas(name: str, content: bytes) -> None:
+    """A program that writes a formula stores no result, and openpyxl would call the cell empty."""
+    with zipfile.ZipFile(io.BytesIO(content)) as archive:
+        for entry in archive.namelist():
+            if "worksheets/" in entry and (cell := _NO_RESULT.search(archive.read(entry))):
+                raise InputError(
+                    f"Cell {cell[1].decode()} of {name} has a formula that was never worked out. "
+                    "Open the workbook in a spreadsheet program, and save it."
+                )
 
 
 def _padded(name: str, rows: list[list[str]]) -> bytes:

@@ -11,6 +11,7 @@ _CLOCK = re.compile(
     r"(?P<first>\d{1,4})(?P<mark>[:.])(?P<second>[0-5]\d)(?:(?P=mark)(?P<third>[0-5]\d))?"
     r"(?P<fraction>[.,]\d+)?(?: ?(?P<half>[ap])\.?m\.?)?"
 )
+_FEW_HOURS = 4  # a column that stays under this holds durations, not times of day
 _DAYS = re.compile(r"(-?\d+) days?")
 
 
@@ -28,20 +29,23 @@ def is_clock(text: str) -> bool:
 
 def minutes_first_evidence(texts: Iterable[str]) -> bool | None:
     """Whether 25:30 is minutes and seconds, if cells such as 1:02:10 beside it settle that."""
-    clocks = [match for text in texts if (match := _match(text)) and not match["half"]]
-    short = [int(match["first"]) for match in clocks if not match["third"]]
-    hours = [int(match["first"]) for match in clocks if match["third"]]
+    matches = [match for text in texts if (match := _match(text)) and not match["half"]]
+    short = [int(match["first"]) for match in matches if not match["third"]]
+    hours = [int(match["first"]) for match in matches if match["third"]]
     if not (short and hours):
         return None
-    if max(hours) < 24 < max(short) or max(hours) < min(4, statistics.median(short)):
+    if max(hours) < 24 < max(short) or max(hours) < min(_FEW_HOURS, statistics.median(short)):
         return True
-    return False if min(hours) <= max(short) and max(hours) >= 4 else None
+    return False if min(hours) <= max(short) and max(hours) >= _FEW_HOURS else None
 
 
-def has_both_forms(texts: Iterable[str]) -> bool:
-    """Whether some clocks have two fields and some three."""
-    clocks = [match for text in texts if (match := _match(text)) and not match["half"]]
-    return len({bool(match["third"]) for match in clocks}) == 2
+def minutes_first_by_custom(texts: Iterable[str]) -> bool | None:
+    """For a column whose cells all have two fields, or all three; None for any other."""
+    matches = [match for text in texts if (match := _match(text)) and not match["half"]]
+    if len({bool(match["third"]) for match in matches}) != 1:
+        return None
+    longest = max(int(match["first"]) for match in matches)
+    return longest < _FEW_HOURS if matches[0]["third"] else 24 < longest < 60
 
 
 def seconds(text: str, minutes_first: bool | None) -> float:
