@@ -1,7 +1,7 @@
 """Fast multilayer perceptrons, written once against the Array API, for CPUs and CUDA GPUs."""
 
+from gpunn.backend.selection import available_devices
 from gpunn.bench.compare import compare_devices
-from gpunn.devices import available_devices
 from gpunn.errors import (
     CompileError,
     DeviceUnavailableError,
@@ -20,7 +20,7 @@ from gpunn.network.losses import BinaryCrossEntropy, CrossEntropy, Huber
 from gpunn.network.optimizers import SGD, Adam
 from gpunn.network.schedules import Cosine, Cyclic, Exponential, Linear
 from gpunn.training.api import train
-from gpunn.training.monitor import Epoch
+from gpunn.training.stages import Epoch
 
 __version__ = "0.1.0"
 __all__ = [

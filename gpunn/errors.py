@@ -12,7 +12,7 @@ class InputError(GpunnError, ValueError):
 
 
 class ModelFileError(InputError):
-    """A file is not a model that this release can open."""
+    """A file is not a model, or a checkpoint, that this release can open."""
 
 
 class OutOfMemoryError(InputError, MemoryError):
@@ -35,6 +35,7 @@ class DivergenceError(GpunnError, ValueError):
     """Training blew up. `model` is the best model seen before it did."""
 
     model: Any = None
+    is_finite = False  # whether the numbers still were
 
 
 class RankError(GpunnError, RuntimeError):

@@ -19,15 +19,25 @@ class Rows(NamedTuple):
 
 
 class Step(Protocol):
-    """One step of training, as two pure functions."""
+    """One step of training, as two pure functions of one member's variables."""
 
-    def gradients(self, parameters: Arrays, rows: Rows, xp: Namespace) -> Arrays:
+    def gradients(self, variables: Arrays, rows: Rows, xp: Namespace) -> Arrays:
         """Sums over rows: one under each parameter's name, and (1, 1) totals under others."""
 
-    def adjust(
-        self, parameters: Arrays, state: Arrays, sums: Arrays, rate: Array, xp: Namespace
-    ) -> tuple[Arrays, Arrays]:
-        """The next parameters and state, by elementwise work alone."""
+    def adjust(self, variables: Arrays, sums: Arrays, rate: Array, xp: Namespace) -> Arrays:
+        """The variables that change, by elementwise work alone."""
+
+
+class Evaluate(Protocol):
+    """(1, 1) totals over rows."""
+
+    def __call__(self, variables: Arrays, rows: Rows, xp: Namespace) -> Arrays: ...
+
+
+class Update(Protocol):
+    """The variables that change between steps, by elementwise work with a (1, 1) amount."""
+
+    def __call__(self, variables: Arrays, amount: Array, xp: Namespace) -> Arrays: ...
 
 
 class Forward(Protocol):

@@ -29,7 +29,9 @@ def pytest_ignore_collect(collection_path, config):
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and gpunn.available_devices() == ["cpu"]:
-        pytest.skip(f"no usable GPU: {next(filter(None, gpunn.devices.diagnose().values()))}")
+        pytest.skip(
+            f"no usable GPU: {next(filter(None, gpunn.backend.selection.diagnose().values()))}"
+        )
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,13 +10,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-import gpunn.devices
+from gpunn.backend.device import cupy
+from gpunn.backend.selection import available_devices, diagnose, require
 from gpunn.bench.report import Comparison, Timing
 from gpunn.bench.workloads import WORKLOADS, Workload
+from gpunn.engines.threads import default_threads
 from gpunn.errors import CompileError, DeviceUnavailableError, InputError, OutOfMemoryError
 from gpunn.model import Model
 from gpunn.training.api import train
-from gpunn.training.options import Options
+from gpunn.training.config import Config
+from gpunn.training.recipes import RECIPES
 
 T = TypeVar("T")
 
@@ -62,15 +65,17 @@ def compare_devices(
         X, y = chosen.data()
         options = chosen.options | options
         job = f"{chosen.rows:,} made-up rows, {chosen.sizes[0]} inputs, {chosen.sizes[-1]} classes"
-    settings = Options.checked(options)
+    settings = Config.given(options)
     swept, variants = _variants(sweep, settings)
 
-    devices = devices or list(gpunn.devices.diagnose())
+    devices = devices or list(diagnose())
     timings = []
     for value, changes in variants:
         contenders = [Timing(device, engine, value) for device in devices for engine in engines]
         timings += _race(contenders, X, y, {"progress": False} | options | changes, repeats)
-    shown = {name: v for name, v in options.items() if isinstance(v, str | int | float)}
+    shown: dict[str, Any] = {
+        name: v for name, v in options.items() if isinstance(v, str | int | float)
+    }
     shown |= {"hidden": settings.hidden} if settings.hidden else {}
     shown.pop("hidden" if swept == "width" else swept or "", None)
     job = ", ".join([job, *(f"{name}={value}" for name, value in shown.items())])
@@ -93,13 +98,13 @@ def describe_machine(threads: int | None = None) -> dict[str, str]:
 
     facts = {
         "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
-        "threads": str(threads or gpunn.devices.default_threads()),
+        "threads": str(threads or default_threads()),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
     }
     facts |= {name: importlib.metadata.version(name) for name in ("gpunn", "numpy", "llvmlite")}
-    for device in gpunn.devices.available_devices()[1:]:
-        facts |= {device: gpunn.devices.gpu_name(device), "cupy": gpunn.devices.cupy().__version__}
+    for device in available_devices()[1:]:
+        facts |= {device: require(device).product_name(), "cupy": cupy().__version__}
     return facts
 
 
@@ -120,7 +125,7 @@ def _workload(name: str, sizes: Sequence[int] | None, rows: int | None) -> Workl
 
 
 def _variants(
-    sweep: Mapping[str, Sequence[int]] | None, settings: Options
+    sweep: Mapping[str, Sequence[int]] | None, settings: Config
 ) -> tuple[str | None, list[tuple[int | None, dict[str, Any]]]]:
     if not sweep:
         return None, [(None, {})]
@@ -129,7 +134,8 @@ def _variants(
         raise InputError('sweep must be {"width": [...]} or {"batch_size": [...]}.')
     if name == "batch_size":
         return name, [(int(value), {name: value}) for value in values]
-    depth = len(settings.filled_recipe("classification", 1).hidden) or 1
+    usual = RECIPES[settings.recipe or "tabular"]("classification", 1)
+    depth = len(settings.hidden or usual["hidden"])
     return name, [(int(value), {"hidden": (value,) * depth}) for value in values]
 
 
@@ -141,9 +147,9 @@ def _race(
     for timing in contenders:
 
         def call(timing: Timing = timing) -> Model:
-            device = gpunn.devices.require(timing.device)  # never a CPU time under a GPU's name
-            model = train(X, y, device=device, engine=timing.engine, **options)
-            gpunn.devices.synchronise(device)
+            device = require(timing.device)  # never a CPU time under a GPU's name
+            model = train(X, y, device=str(device), engine=timing.engine, **options)
+            device.synchronise()
             return model
 
         try:

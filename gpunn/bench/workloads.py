@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 
 
 @dataclass(frozen=True)

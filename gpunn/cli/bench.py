@@ -6,12 +6,13 @@ from typing import Annotated, Any
 from rich.console import Console
 from typer import Argument, Option
 
+from gpunn.backend.selection import diagnose, require
 from gpunn.bench.compare import compare_devices
 from gpunn.cli import arguments as flags
 from gpunn.cli.files.request import Format
 from gpunn.cli.reading import as_targets, read_for_training, split_names
 from gpunn.cli.terminal import literal
-from gpunn.devices import CPU, default_threads, diagnose, gpu_name
+from gpunn.engines.threads import default_threads
 from gpunn.errors import InputError
 from gpunn.figures import image_format
 
@@ -84,8 +85,8 @@ def devices() -> None:
     for device, problem in diagnose().items():
         if problem:
             state = f"unusable: {problem}"
+        elif device == "cpu":
+            state = f"usable: {default_threads()} threads"
         else:
-            state = (
-                f"usable: {f'{default_threads()} threads' if device == CPU else gpu_name(device)}"
-            )
+            state = f"usable: {require(device).product_name()}"
         Console(soft_wrap=True).print(literal(f"{device:8}{state}"))

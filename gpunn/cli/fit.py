@@ -1,5 +1,6 @@
 """`gpunn train`."""
 
+import inspect
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from gpunn.backend.selection import select
 from gpunn.cli import arguments as flags
 from gpunn.cli.curves import plot_curves
 from gpunn.cli.files.request import FileTable
@@ -21,21 +23,33 @@ from gpunn.cli.reading import (
 )
 from gpunn.cli.saving import save
 from gpunn.cli.terminal import say
-from gpunn.devices import select
 from gpunn.figures import image_format
-from gpunn.model import Model
+from gpunn.model import Model, load
+from gpunn.training import signals
 from gpunn.training.api import fit
-from gpunn.training.options import Options
-from gpunn.training.run import Outcome
-from gpunn.training.signals import termination_raised
+from gpunn.training.config import OPTIONS, Config
+from gpunn.training.dataset import Dataset
+from gpunn.training.stages import Result
 
 Names = list[str] | None
+_TRAINING = "Training (the recipe chooses unless given)"
 
 
-def _option(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="Training (the recipe chooses unless given)")
+def _with_training_flags(command: Any) -> Any:
+    """Put a flag for each of `Config`'s options that has one in place of **options."""
+    *own, _ = (signature := inspect.signature(command)).parameters.values()
+    for name, option in OPTIONS.items():
+        if option.flag_type:
+            flag = typer.Option(help=option.help, rich_help_panel=_TRAINING)
+            annotation = Annotated[option.flag_type | None, flag]  # type: ignore[name-defined]
+            keyword = inspect.Parameter.KEYWORD_ONLY
+            own.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
+    command.__signature__ = signature.replace(parameters=own)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
+    return command
 
 
+@_with_training_flags
 def train(
     context: typer.Context,
     file: flags.File,
@@ -45,30 +59,6 @@ def train(
     plot: Annotated[Path | None, typer.Option(help="Where to draw the learning curves.")] = None,
     ignore: Annotated[Names, typer.Option(help="Columns to leave out.")] = None,
     category: Annotated[Names, typer.Option(help="Columns that hold categories.")] = None,
-    device: flags.Device = "auto",
-    fallback: flags.Fallback = False,
-    recipe: Annotated[str, _option("tabular, plain or classic.")] = "tabular",
-    engine: Annotated[str, _option("auto, eager or compiled.")] = "auto",
-    task: Annotated[str | None, _option("classification, multilabel or regression.")] = None,
-    hidden: Annotated[str | None, _option("Widths of the hidden layers: 64,32.")] = None,
-    activation: Annotated[str | None, _option("Such as relu, tanh or gelu.")] = None,
-    loss: Annotated[str | None, _option("Such as squared, huber or poisson.")] = None,
-    optimizer: Annotated[str | None, _option("adam, sgd, momentum or nesterov.")] = None,
-    learning_rate: Annotated[float | None, _option("What the schedule multiplies.")] = None,
-    schedule: Annotated[str | None, _option("Such as constant or cosine.")] = None,
-    weight_decay: Annotated[float | None, _option("Decoupled weight decay.")] = None,
-    dropout: Annotated[float | None, _option("The share of hidden units dropped.")] = None,
-    epochs: Annotated[int | None, _option("The most passes over the rows.")] = None,
-    batch_size: Annotated[int | None, _option("Rows in a step.")] = None,
-    shuffle: Annotated[bool, _option("A new row order in each epoch.")] = True,
-    validation: Annotated[float | None, _option("The share of rows held out.")] = None,
-    patience: Annotated[int | None, _option("Epochs to wait for an improvement.")] = None,
-    class_weight: Annotated[str | None, _option("balanced, to even out classes.")] = None,
-    members: Annotated[int, _option("Networks to train and average.")] = 1,
-    seed: Annotated[int, _option("Decides everything random.")] = 0,
-    dtype: Annotated[str, _option("float32 or float64.")] = "float32",
-    threads: Annotated[int | None, _option("CPU threads.")] = None,
-    progress: Annotated[bool | None, _option("A bar; by default, on a terminal.")] = None,
     separator: flags.Separator = None,
     decimal: flags.Decimal = None,
     encoding: flags.TextEncoding = None,
@@ -76,64 +66,77 @@ def train(
     header: flags.Header = None,
     missing: flags.Missing = None,
     drop_missing_targets: flags.DropMissingTargets = False,
+    **options: Any,
 ) -> None:
     """Train a model on a table, and report how well it predicts rows that it has not seen."""
-    options = {k: v for k, v in context.params.items() if k in Options.__dataclass_fields__}
-    options["hidden"] = flags.whole_numbers("--hidden", hidden)
-    implied_task = Options.checked(options).implied_task()
-    select(device, fallback=fallback, worth_a_gpu=False)
-    flags.check_outputs([output, plot], [file, test])
+    checkpoint, start_file = (options[n] and Path(options[n]) for n in ("checkpoint", "start"))
+    options["hidden"] = flags.whole_numbers("--hidden", options["hidden"])
+    options["start"] = start_file and load(start_file)
+    config = Config.given(options)
+    select(config.device, fallback=config.fallback, worth_a_gpu=False)
+    flags.check_outputs([output, plot, checkpoint], [file, test, start_file])
     if plot:
         image_format(plot)
     targets, given = split_names(target), flags.file_format(context.params)
     chosen = replace(given, categories=split_names(category), ignored=split_names(ignore))
-    table = read_for_training(file, targets, chosen, implied_task)
+    if origin := config.origin:
+        table = read_for_model(file, origin.encoding, origin.targets, chosen, targets)
+    else:
+        table = read_for_training(file, targets, chosen, config.implied_task)
     tests: list[FileTable] = []
 
-    def before_training(untrained: Model) -> None:
-        describe_columns(untrained)
+    def before_training(data: Dataset) -> None:
+        describe_columns(data.encoding, data.targets)
         if test:  # a fault in this file should not cost a training run
-            tests.append(read_for_model(test, with_spellings(untrained, table), given, targets))
-            truths(untrained, tests[0].X, tests[0].y)
-            untrained.predict(tests[0].X)
+            spelled = with_spellings(data.encoding, data.targets, table)
+            tests.append(read_for_model(test, *spelled, given, targets))
+            truths(data.targets, tests[0].X, tests[0].y)
+            data.encoding.check(data.encoding.select(tests[0].X))
+
+    def saved(model: Model, path: Path | None, what: str = "the model") -> bool:
+        fitted = model.fitted
+        if not origin:
+            encoding, targets = with_spellings(fitted.encoding, fitted.targets, table)
+            fitted = replace(fitted, encoding=encoding, targets=targets)
+        return save(Model(fitted), path, file, what)
 
     model, start = None, time.perf_counter()
     try:
-        with termination_raised():
-            outcome = fit(table.X, as_targets(table.y), options, preview=before_training)
-            model = outcome.model
+        with signals.handled():
+            result = fit(table.X, as_targets(table.y), options, preview=before_training)
+            model = result.model
             seconds, epochs = (
                 time.perf_counter() - start,
                 max(len(m.history["loss"]) for m in model.members),
             )
             where = f"{model.device} ({model.engine})"
             say(f"Trained in {seconds:.1f} s on {where}; kept epoch {model.best_epoch} of {epochs}")
-            is_saved = not output or save(with_spellings(model, table), output, file)
+            is_saved = not output or saved(model, output)
     except BaseException as error:
         is_asked = isinstance(error, KeyboardInterrupt | SystemExit)
         if (best := getattr(error, "model", model)) and (best.best_epoch or is_asked):
             what = f"the best model so far, from epoch {best.best_epoch},"
-            save(with_spellings(best, table), output if is_asked else None, file, what)
+            saved(best, output if is_asked else None, what)
         if isinstance(error, KeyboardInterrupt):
             raise typer.Exit(130) from None
         raise
     if plot:
-        # A small table's final run holds nothing out, so its rehearsal has the curves to see.
-        shown = outcome.held_out[0][1] if len(outcome.held_out) == 1 else model
+        # A small table's final run holds nothing out, so the run before it has the curves to see.
+        shown = result.held_out[0][1] if len(result.held_out) == 1 else model
         plot_curves(shown, f"{', '.join(targets)} from {file.name}", plot)
         say(f"Drew the learning curves in {plot}")
-    _report(outcome, table, tests)
+    _report(result, table, tests)
     if not is_saved:
         raise typer.Exit(1)
 
 
-def _report(outcome: Outcome, table: FileTable, tests: list[FileTable]) -> None:
+def _report(result: Result, table: FileTable, tests: list[FileTable]) -> None:
     X, y = table.X, table.y
     if tests:
-        report([(outcome.model, tests[0].X, tests[0].y)], "Test")
-    elif outcome.held_out:
-        parts = [(model, X.iloc[rows], y.iloc[rows]) for rows, model in outcome.held_out]
+        report([(result.model, tests[0].X, tests[0].y)], "Test")
+    elif result.held_out:
+        parts = [(model, X.iloc[rows], y.iloc[rows]) for rows, model in result.held_out]
         report(parts, "Held-out" if len(parts) == 1 else "Members' held-out")
     else:
         say("No rows were held out, so these figures flatter. Use --test or --validation 0.2.")
-        report([(outcome.model, X, y)], "Training")
+        report([(result.model, X, y)], "Training")

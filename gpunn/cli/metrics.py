@@ -4,20 +4,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from gpunn.arrays import Host
+from gpunn.backend.device import CPU, Host
 from gpunn.cli.terminal import literal
 from gpunn.model import Model
+from gpunn.network import metrics
 from gpunn.tables.raw_targets import RawTargets
+from gpunn.tables.targets import Targets
 
 _MOST_CLASSES_SHOWN = 10
 _MOST_CLASSES_RANKED = 30  # AUC keeps a probability for each of these, and each row
 _CHUNK_CELLS = 2**23
-_LEAST_LIKELY = 1e-15
 
 Part = tuple[Model, Any, Any]  # a model, and rows X and y to try it on
 
@@ -27,7 +27,7 @@ class _Classified:
     truth: Host  # class numbers, or 0/1 rows
     predicted: Host  # the same
     likelihood: Host  # of the truth
-    aucs: list[float]
+    auc: float
 
 
 def report(parts: list[Part], title: str) -> None:
@@ -43,34 +43,35 @@ def report(parts: list[Part], title: str) -> None:
         Console().print(_confusion(model.classes, results.truth[:, 0], results.predicted[:, 0]))
 
 
-def truths(model: Model, X: Any, y: Any) -> Host:
+def truths(targets: Targets, X: Any, y: Any) -> Host:
     """Numbers, class numbers or 0/1 rows."""
-    targets, raw = model.fitted.targets, RawTargets.of(y, X, len(X))
-    if model.task == "regression":
+    raw = RawTargets.of(y, X, len(X))
+    if targets.task == "regression":
         return targets.aligned(raw).astype(np.float64)
     return targets.encode(raw, "int32")
 
 
 def _regression_lines(parts: list[Part], title: str) -> list[str]:
-    def figures(error: Host) -> str:
-        return f"RMSE {np.hypot.reduce(error) / len(error) ** 0.5:.5g}, MAE {abs(error).mean():.5g}"
+    def figures(p: Host, y: Host) -> str:
+        size = max(abs(y).max(), 1e-300)  # in these units, every square fits
+        rmse = metrics.squared_error(p / size, y / size, CPU.xp).mean() ** 0.5 * size
+        return f"RMSE {rmse:.5g}, MAE {metrics.absolute_error(p, y, CPU.xp).mean():.5g}"
 
-    truth = np.concatenate([truths(*part) for part in parts])
+    truth = np.concatenate([truths(model.fitted.targets, X, y) for model, X, y in parts])
     predicted = np.concatenate([model.predict(X).reshape(len(X), -1) for model, X, _ in parts])
     names, lines = parts[0][0].fitted.targets.names or range(truth.shape[1]), []
-    for name, true, error in zip(names, truth.T, (predicted - truth).T):
-        which, spread = f" of {name}" if truth.shape[1] > 1 else "", true - true.mean()
-        explained = "undefined"
-        if np.ptp(true):
-            explained = f"{1 - (np.hypot.reduce(error) / np.hypot.reduce(spread)) ** 2:.4f}"
-        lines.append(f"{title} R2{which} {explained}, {figures(error)} ({len(true):,} rows)")
-        lines.append(f"A constant guess, the mean: R2 0, {figures(spread)}")
+    for name, p, y in zip(names, predicted.T[:, :, None].astype(float), truth.T[:, :, None]):
+        which, explained = f" of {name}" if truth.shape[1] > 1 else "", "undefined"
+        if np.ptp(y):
+            explained = f"{metrics.r_squared(p, y, np.ones_like(y), CPU.xp):.4f}"
+        lines.append(f"{title} R2{which} {explained}, {figures(p, y)} ({len(y):,} rows)")
+        lines.append(f"A constant guess, the mean: R2 0, {figures(np.full_like(y, y.mean()), y)}")
     return lines
 
 
 def _classify(parts: list[Part]) -> _Classified:
     """A chunk of rows at a time, since every row's probabilities may not fit in memory."""
-    each = [truths(*part) for part in parts]
+    each = [truths(model.fitted.targets, X, y) for model, X, y in parts]
     truth, model = np.concatenate(each), parts[0][0]
     is_multilabel = model.task == "multilabel"
     sizes = truth.sum(axis=0) if is_multilabel else np.bincount(truth[:, 0])
@@ -86,27 +87,21 @@ def _classify(parts: list[Part]) -> _Classified:
                 chunks.append((best, np.take_along_axis(p, true, axis=1), p[:, ranked]))
     predicted, likelihood, scores = map(np.concatenate, zip(*chunks))
     is_in = truth[:, ranked] == 1 if is_multilabel else truth == ranked
-    aucs = [_auc(a, b) for a, b in zip(is_in.T, scores.T) if a.any() and not a.all()]
-    return _Classified(truth, predicted, likelihood, aucs)
-
-
-def _auc(is_in: Host, scores: Host) -> float:
-    ranks, inside = pd.Series(scores).rank().to_numpy(), int(is_in.sum())
-    return float((ranks[is_in].mean() - (inside + 1) / 2) / (len(ranks) - inside))
+    auc = metrics.auc(scores, is_in, np.ones((len(truth), 1)), CPU.xp)
+    return _Classified(truth, predicted, likelihood, auc)
 
 
 def _class_lines(results: _Classified, title: str) -> list[str]:
     def log_loss(likelihood: Host) -> float:
-        return float(abs(np.log(np.maximum(likelihood, _LEAST_LIKELY)).mean()))
+        return float(abs(metrics.log_loss(likelihood, CPU.xp).mean()))
 
     truth = results.truth
     right = (results.predicted == truth).all(axis=1)
-    auc = f"{np.mean(results.aucs):.4f}" if results.aucs else "undefined"
     shares = np.stack([np.bincount(column)[column] / len(column) for column in truth.T], axis=1)
     commonest = np.unique(truth, axis=0, return_counts=True)[1].max() / len(truth)
     return [
         f"{title} accuracy {right.mean():.4f} ({right.sum():,} of {len(right):,}), "
-        f"log-loss {log_loss(results.likelihood):.4f}, AUC {auc}",
+        f"log-loss {log_loss(results.likelihood):.4f}, AUC {results.auc:.4f}",
         f"A constant guess: accuracy {commonest:.4f}, log-loss {log_loss(shares):.4f}, AUC 0.5",
     ]
 

@@ -13,12 +13,13 @@ from gpunn.cli.files.request import FileTable, Format, Wanted
 from gpunn.cli.files.table import read_file
 from gpunn.cli.terminal import say
 from gpunn.errors import InputError
-from gpunn.model import Model
 from gpunn.tables.columns import Column
+from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import place
 from gpunn.tables.levels import name_of
 from gpunn.tables.names import listed
 from gpunn.tables.spelling import MISSING, Spelling, fold
+from gpunn.tables.targets import Targets
 from gpunn.tables.tasks import Task
 
 
@@ -29,10 +30,14 @@ def read_for_training(
 
 
 def read_for_model(
-    path: Path, model: Model, given: Format, targets: Sequence[str] = (), kept: Sequence[str] = ()
+    path: Path,
+    encoding: Encoding,
+    trained: Targets,
+    given: Format,
+    targets: Sequence[str] = (),
+    kept: Sequence[str] = (),
 ) -> FileTable:
     """Each column is read as the type, and in the spelling, that the model was trained on."""
-    encoding, trained = model.fitted.encoding, model.fitted.targets
     inputs = dict(zip(encoding.labels, encoding.columns))
     are_labels = trained.task == "classification" and trained.width == 1
     spellings = dict(zip(trained.names or (), trained.spellings))
@@ -48,25 +53,22 @@ def read_for_model(
     table = _read(path, Wanted(columns, inputs, kept, absent=trained.names or ()), given)
     _describe_unseen(table.X, inputs)
     y = table.y.rename(columns=names)
-    if are_labels and y.shape[1] == 1 and model.classes is not None:
-        y = _as_classes(y, model.classes)
+    if are_labels and y.shape[1] == 1 and trained.classes is not None:
+        y = _as_classes(y, trained.classes)
     return _with_targets(replace(table, y=y), given) if targets else table
 
 
-def with_spellings(model: Model, table: FileTable) -> Model:
-    """`model`, remembering how its training file was written."""
-    encoding, targets = model.fitted.encoding, model.fitted.targets
+def with_spellings(
+    encoding: Encoding, targets: Targets, table: FileTable
+) -> tuple[Encoding, Targets]:
+    """These, remembering how their training file was written."""
     found = {name: table.spellings.get(name, Spelling()) for name in [*table.X, *table.y]}
     columns = [
         replace(column, spelling=found[name].otherwise(column.spelling))
         for name, column in zip(encoding.labels, encoding.columns)
     ]
-    fitted = replace(
-        model.fitted,
-        encoding=replace(encoding, columns=columns),
-        targets=replace(targets, spellings=[found[name] for name in table.y]),
-    )
-    return Model(fitted, model.device)
+    spellings = [found[name] for name in table.y]
+    return replace(encoding, columns=columns), replace(targets, spellings=spellings)
 
 
 def as_targets(y: Any) -> Any:
@@ -80,15 +82,14 @@ def split_names(values: Sequence[str] | None) -> list[str]:
     return [part.replace("\\,", ",").strip() for part in parts]
 
 
-def describe_columns(model: Model) -> None:
-    encoding = model.fitted.encoding
+def describe_columns(encoding: Encoding, targets: Targets) -> None:
     groups: dict[str, list[str]] = {}
     for name, column in zip(encoding.labels, encoding.columns):
         groups.setdefault("unused" if column.is_unused else column.kind, []).append(name)
     for kind, names in groups.items():
         say(f"  {kind} ({len(names)}): {listed(names, 12)}")
-    classes = "" if model.classes is None else f": {listed(model.classes.tolist(), 12)}"
-    say(f"Task: {model.task}{classes}")
+    classes = "" if targets.classes is None else f": {listed(targets.classes.tolist(), 12)}"
+    say(f"Task: {targets.task}{classes}")
 
 
 def _read(path: Path, wanted: Wanted, given: Format) -> FileTable:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 from gpunn.cli import arguments as flags
 from gpunn.cli.metrics import report
 from gpunn.cli.reading import read_for_model, split_names
@@ -43,7 +43,13 @@ def predict(
     model = load(model_file, device, fallback=fallback)
     if probabilities and model.classes is None:
         raise InputError("This model predicts numbers, so it has no --probabilities.")
-    table = read_for_model(file, model, flags.file_format(context.params), kept=split_names(keep))
+    table = read_for_model(
+        file,
+        model.fitted.encoding,
+        model.fitted.targets,
+        flags.file_format(context.params),
+        kept=split_names(keep),
+    )
     blocks = [([name], np.array(cells, object)[:, None]) for name, cells in table.kept.items()]
     blocks += _predictions(model, table.X, probabilities)
 
@@ -76,7 +82,13 @@ def evaluate(
     targets = split_names(target) or model.fitted.targets.names
     if not targets:
         raise InputError("This model's target had no name. Say which column it is with --target.")
-    table = read_for_model(file, model, flags.file_format(context.params), targets)
+    table = read_for_model(
+        file,
+        model.fitted.encoding,
+        model.fitted.targets,
+        flags.file_format(context.params),
+        targets,
+    )
     report([(model, table.X, table.y)], "Test")
 
 

@@ -1,13 +1,13 @@
 """What every engine offers. Host arrays cross this boundary with a leading axis of members."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from gpunn.arrays import Host
-from gpunn.interface import Array, Step
+from gpunn.backend.device import Host
+from gpunn.interface import Array, Evaluate, Step, Update
 
 Stacked: TypeAlias = dict[str, Host]  # each array is (members, rows, columns)
 ABSENT = -1  # fills the end of a short batch in a row order
@@ -23,14 +23,16 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """A step, its starting values and the shape of its batches."""
+    """Functions, the starting values of their variables, and the shape of their batches."""
 
     step: Step
     parameters: Stacked
-    state: Stacked
+    state: Stacked  # the other variables
     batch: int
     inputs: int
     targets: int
+    evaluate: Evaluate | None = None
+    updates: Mapping[str, Update] = field(default_factory=dict)
 
     @property
     def members(self) -> int:
@@ -62,6 +64,12 @@ class Engine(Protocol):
 
     def adjust(self, sums: Stacked, rate: float) -> None:
         """The second half of the step that `gradients` began."""
+
+    def evaluate(self, block: Block, order: Host) -> dict[str, Host]:
+        """Each of `job.evaluate`'s totals over the batches of `order`, in float64 by member."""
+
+    def update(self, name: str, amounts: Host) -> None:
+        """Apply one of `job.updates`, with an amount for each member."""
 
     def read(self, names: Iterable[str]) -> Stacked:
         """Copies of these parameters or state arrays."""

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
-from gpunn import devices
+from gpunn.backend.device import CPU, Device
 from gpunn.engines.base import Engine, Job
 from gpunn.engines.eager import EagerEngine
 from gpunn.errors import CompileError, GpunnWarning, OutOfMemoryError
@@ -30,32 +30,32 @@ class Cost:
     def weights(self) -> int:
         return sum((a + 1) * b for a, b in pairwise(self.sizes))
 
-    def seconds(self, engine: str, device: str) -> float:
+    def seconds(self, engine: str, device: Device) -> float:
         layers, flops = len(self.sizes) - 1, 6 * self.weights * self.batch
-        if device != devices.CPU:
+        if device != CPU:
             overhead = 8e-6 if engine == "compiled" else 4e-4 * self.members
             return layers * overhead + self.members * flops / 3e12
         compiled = 1e-6 + flops / 1.2e11 + self.weights * 1e-9
         extra = layers * 9e-5 + self.weights * 5e-9 + self.batch * sum(self.sizes[1:]) * 4e-9
         return self.members * (compiled + (extra if engine == "eager" else 0))
 
-    def repays_compiling(self, steps: int, device: str) -> bool:
+    def repays_compiling(self, steps: int, device: Device) -> bool:
         saved = steps * (self.seconds("eager", device) - self.seconds("compiled", device))
         return saved > _COMPILE_SECONDS[_family(device)]
 
     def repays_a_gpu(self, steps: int) -> bool:
-        saved = steps * (self.seconds("compiled", devices.CPU) - self.seconds("compiled", "cuda"))
+        saved = steps * (self.seconds("compiled", CPU) - self.seconds("compiled", Device(0)))
         return saved > _GPU_START_SECONDS
 
-    def steps_per_call(self, engine: str, device: str) -> int:
+    def steps_per_call(self, engine: str, device: Device) -> int:
         order_limit = 2**24 // (self.batch * self.members)
         return max(1, min(int(_CALL_SECONDS / self.seconds(engine, device)), order_limit))
 
-    def require_memory(self, itemsize: int, device: str) -> None:
+    def require_memory(self, itemsize: int, device: Device) -> None:
         # A weight has its gradient, two moments and a few copies; a unit has z, a and d_z.
-        needed = self.members * itemsize * (8 * self.weights + 3 * self.batch * sum(self.sizes))
-        for place in {device, devices.CPU} if needed > 2**28 else ():
-            if needed > (free := devices.free_bytes(place)):
+        needed = self.members * itemsize * (10 * self.weights + 3 * self.batch * sum(self.sizes))
+        for place in {device, CPU} if needed > 2**28 else ():
+            if needed > (free := place.free_bytes()):
                 raise OutOfMemoryError(
                     f"A {'-'.join(map(str, self.sizes))} network at batch {self.batch:,} needs "
                     f"about {needed / 2**30:,.1f} GiB of memory, and {place} has "
@@ -64,11 +64,13 @@ class Cost:
                 )
 
 
-def start_engine(job: Job, request: str, device: str, threads: int | None, repays: bool) -> Engine:
+def start_engine(
+    job: Job, request: str, device: Device, threads: int | None, repays: bool
+) -> Engine:
     """The requested engine; "auto" compiles if that `repays` and works."""
     if request == "compiled" or (request == "auto" and repays):
         try:
-            if device == devices.CPU:
+            if device == CPU:
                 from gpunn.engines.cpu.engine import CpuEngine
 
                 return CpuEngine(job, threads)
@@ -80,30 +82,26 @@ def start_engine(job: Job, request: str, device: str, threads: int | None, repay
                 raise
             message = f"Training eagerly on {device}, which is slower: {error}"
             warnings.warn(message, GpunnWarning, stacklevel=2)
-    return EagerEngine(job, device, threads if device == devices.CPU else None)
+    return EagerEngine(job, device, threads if device == CPU else None)
 
 
 def choose_forward(
     forward: Forward,
     parameters: Arrays,
-    rows: int,
-    device: str,
+    shape: tuple[int, int],
+    device: Device,
     *,
-    may_compile: bool = True,
     threads: int | None = None,
 ) -> Callable[[Arrays, Array], Array]:
-    """A function that runs `forward` on parameters like these, for about `rows` rows in all.
-
-    The first parameter must have a row for each input.
-    """
-    xp = devices.namespace(device)
+    """A function that runs `forward` on parameters like these, for about `shape` inputs in all."""
+    xp, (rows, inputs) = device.xp, shape
     if rows <= 64:
         return lambda parameters, x: forward(parameters, x, xp)
     units = sum(array.shape[1] for array in parameters.values()) // 2
-    if may_compile and device == devices.CPU and rows * (units + 50) * 2e-9 > 0.1:
+    if device == CPU and rows * (units + 50) * 2e-9 > 0.1:
         from gpunn.engines.cpu.forward import compile_forward
 
-        if compiled := compile_forward(forward, parameters, threads):
+        if compiled := compile_forward(forward, parameters, inputs, threads):
             return compiled
 
     def in_pieces(parameters: Arrays, x: Array) -> Array:
@@ -114,5 +112,5 @@ def choose_forward(
     return in_pieces
 
 
-def _family(device: str) -> str:
-    return device.partition(":")[0]
+def _family(device: Device) -> str:
+    return "cpu" if device == CPU else "cuda"

@@ -1,37 +1,38 @@
 """The eager engine calls the step's functions on real arrays. It is the reference."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
-from gpunn import devices
-from gpunn.arrays import Host, to_device, to_host
+from gpunn.backend.device import CPU, Device, Host, to_host
 from gpunn.engines.base import ABSENT, Block, Job, Stacked
 from gpunn.engines.threads import blas_threads
 from gpunn.interface import Array, Arrays, Rows
 
-_FLUSH_EVERY = 64  # steps
+_FLUSH_EVERY = 64  # steps, on average
+_EVALUATED_CELLS = 2**18  # in the widest array, at a time
 
 
 class EagerEngine:
     name = "eager"
 
-    def __init__(self, job: Job, device: str, threads: int | None = None) -> None:
-        self.job, self._device, self._xp = job, device, devices.namespace(device)
+    def __init__(self, job: Job, device: Device, threads: int | None = None) -> None:
+        self.job, self._device, self._xp = job, device, device.xp
         self._dtype, self._threads = job.dtype, threads
-        self._positions = to_device(np.arange(job.batch, dtype=np.uint32)[:, None], device)
+        self._positions = device.put(np.arange(job.batch, dtype=np.uint32)[:, None])
         self._variables: list[Arrays] = [{} for _ in range(job.members)]
-        self._steps = [0] * job.members
+        self._keys = np.zeros(job.members, np.uint32)  # of the step that `gradients` began
         self.write(job.parameters | job.state)
 
     @np.errstate(all="ignore")  # the loop reports divergence; NumPy's warnings would repeat it
     def run(self, block: Block, order: Host, rates: Host, keys: Host) -> dict[str, Host]:
-        step_rates = to_device(rates.astype(self._dtype).reshape(-1, 1, 1), self._device)
+        step_rates = self._device.put(rates.astype(self._dtype).reshape(-1, 1, 1))
         totals: dict[str, list[Array]] = {}
         for member in range(len(order)):
             for step, rows in enumerate(self._batches(block, order[member], keys[member])):
                 sums = self._gradients(member, rows)
-                self._adjust(member, sums, step_rates[step])
+                self._adjust(member, sums, step_rates[step], keys[member, step])
                 for name in sums.keys() - self.job.parameters.keys():
                     totals.setdefault(name, []).append(sums[name])
         return {
@@ -41,6 +42,7 @@ class EagerEngine:
 
     @np.errstate(all="ignore")
     def gradients(self, block: Block, order: Host, keys: Host) -> Stacked:
+        self._keys = keys[:, 0]
         sums = [
             self._gradients(member, rows)
             for member in range(len(order))
@@ -50,9 +52,35 @@ class EagerEngine:
 
     @np.errstate(all="ignore")
     def adjust(self, sums: Stacked, rate: float) -> None:
-        step_rate = to_device(np.full((1, 1), rate, self._dtype), self._device)
+        step_rate = self._device.put(np.full((1, 1), rate, self._dtype))
         for member in range(self.job.members):
-            self._adjust(member, self._upload(sums, member), step_rate)
+            self._adjust(member, self._upload(sums, member), step_rate, self._keys[member])
+
+    @np.errstate(all="ignore")
+    def evaluate(self, block: Block, order: Host) -> dict[str, Host]:
+        assert self.job.evaluate is not None
+        widest = max(max(array.shape[1:]) for array in self.job.parameters.values())
+        size = max(self.job.batch, _EVALUATED_CELLS // widest)
+        totals: dict[str, Host] = defaultdict(lambda: np.zeros(len(order)))
+        for member, own in enumerate(order):
+            picked = self._device.put(own[own != ABSENT])
+            for start in range(0, max(1, len(picked)), size):
+                x, y, weight = (
+                    self._xp.take(a, picked[start : start + size], axis=0) for a in block
+                )
+                with blas_threads(self._threads):
+                    sums = self.job.evaluate(
+                        self._variables[member], Rows(x, y, weight, None, None), self._xp
+                    )
+                for name, total in zip(sums, to_host(self._xp.concat(list(sums.values())))):
+                    totals[name][member] += total[0]
+        return dict(totals)
+
+    @np.errstate(all="ignore")
+    def update(self, name: str, amounts: Host) -> None:
+        on_device = self._device.put(amounts.astype(self._dtype).reshape(-1, 1, 1))
+        for member, variables in enumerate(self._variables):
+            variables |= self.job.updates[name](variables, on_device[member], self._xp)
 
     def read(self, names: Iterable[str]) -> Stacked:
         return _stack(self._variables, names)
@@ -63,36 +91,33 @@ class EagerEngine:
 
     def _upload(self, values: Stacked, member: int) -> Arrays:
         return {
-            name: to_device(array[member].astype(self._dtype), self._device)
+            name: self._device.put(array[member].astype(self._dtype))
             for name, array in values.items()
         }
 
     def _batches(self, block: Block, order: Host, keys: Host) -> Iterable[Rows]:
         counts = np.count_nonzero(order != ABSENT, axis=1).tolist()
-        order, keys = to_device(order, self._device), to_device(keys, self._device)
+        order, keys = self._device.put(order), self._device.put(keys)
         for step, count in enumerate(counts):
             picked = order[step, :count]
             x, y, weight = (self._xp.take(array, picked, axis=0) for array in block)
             yield Rows(x, y, weight, self._positions[:count], keys[None, step : step + 1])
 
     def _gradients(self, member: int, rows: Rows) -> Arrays:
-        parameters = {name: self._variables[member][name] for name in self.job.parameters}
         with blas_threads(self._threads):
-            sums = self.job.step.gradients(parameters, rows, self._xp)
+            sums = self.job.step.gradients(self._variables[member], rows, self._xp)
         # A user's activation can widen the dtype, as where(c, 1.0, 0.1) does.
         return {name: array.astype(self._dtype, copy=False) for name, array in sums.items()}
 
-    def _adjust(self, member: int, sums: Arrays, rate: Array) -> None:
+    def _adjust(self, member: int, sums: Arrays, rate: Array, key: int) -> None:
         variables, xp = self._variables[member], self._xp
-        parameters = {name: variables[name] for name in self.job.parameters}
-        state = {name: variables[name] for name in self.job.state}
-        parameters, state = self.job.step.adjust(parameters, state, sums, rate, xp)
-        self._steps[member] += 1
-        if self._device == devices.CPU and self._steps[member] % _FLUSH_EVERY == 0:
-            # State that decays ends in denormal numbers, which are very slow on x86.
+        changed = self.job.step.adjust(variables, sums, rate, xp)
+        # State that decays ends in denormal numbers, which are very slow on x86. The step's key
+        # says when to flush them, so a run that is resumed does it at the same steps.
+        if self._device == CPU and key % _FLUSH_EVERY == 0:
             tiny = np.finfo(self._dtype).tiny
-            state = {name: xp.where(xp.abs(a) < tiny, 0.0, a) for name, a in state.items()}
-        self._variables[member] = parameters | state
+            changed = {name: xp.where(xp.abs(a) < tiny, 0.0, a) for name, a in changed.items()}
+        variables |= changed
 
 
 def _stack(members: list[Arrays], names: Iterable[str]) -> Stacked:

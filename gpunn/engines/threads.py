@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -10,7 +11,16 @@ from typing import Any
 _blas_lock = threading.Lock()
 
 
-class Crew:
+def default_threads() -> int:
+    """The cores this process may use: by affinity, container quota and OMP_NUM_THREADS."""
+    import joblib
+
+    limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    cores = int(joblib.cpu_count())
+    return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
+
+
+class ThreadPool:
     """The calling thread and its helpers. Each job has its own, so none outlives a fork."""
 
     def __init__(self, threads: int) -> None:

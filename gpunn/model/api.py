@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from gpunn import devices
-from gpunn.arrays import Host, device_of, like, to_host
+from gpunn.backend.arrays import like
+from gpunn.backend.device import CPU, Device, Host, device_of, to_host
+from gpunn.backend.selection import select
 from gpunn.errors import InputError
 from gpunn.files import write_atomically
 from gpunn.interface import Array
-from gpunn.model import storage
+from gpunn.model import migrations, storage
+from gpunn.model.description import describe, restore
 from gpunn.model.fitted import Fitted
-from gpunn.model.prediction import map_outputs, predictions
-from gpunn.network.activations import Activation
-from gpunn.network.passes import Network
+from gpunn.model.prediction import map_outputs
+from gpunn.network import metrics
+from gpunn.network.activations import ACTIVATIONS, Activation
+from gpunn.network.losses import predictions
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.tasks import Task
 
@@ -27,7 +30,7 @@ class Weights(list[tuple[Host, Host]]):
     """A model's layers. They mean nothing without its encoding, so they remember whose they are."""
 
     def __init__(self, fitted: Fitted) -> None:
-        super().__init__(fitted.members[0].layers)
+        super().__init__(fitted.network.weights(fitted.members[0].parameters))
         self.fitted = fitted
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -41,19 +44,23 @@ class Model:
     predictions for frames and lists, come back as NumPy arrays.
     """
 
-    def __init__(self, fitted: Fitted, device: str) -> None:
+    def __init__(self, fitted: Fitted, device: Device | str = CPU) -> None:
         self.fitted = fitted
-        self._device = device
+        self._device = device if isinstance(device, Device) else select(device)
 
     @property
     def device(self) -> str:
         """Where it trained and now predicts: "cpu" or "cuda:N"."""
-        return self._device
+        return str(self._device)
 
     @property
     def engine(self) -> str:
         """The engine that trained it: "eager" or "compiled"."""
         return self.fitted.engine
+
+    @property
+    def recipe(self) -> str:
+        return self.fitted.recipe
 
     @property
     def task(self) -> Task:
@@ -67,7 +74,7 @@ class Model:
     @property
     def members(self) -> list["Model"]:
         """Each network, as a model of its own."""
-        return [Model(replace(self.fitted, members=[m]), self.device) for m in self.fitted.members]
+        return [Model(replace(self.fitted, members=[m]), self._device) for m in self.fitted.members]
 
     @property
     def weights(self) -> list[tuple[Host, Host]]:
@@ -94,7 +101,7 @@ class Model:
 
     def predict(self, X: Any) -> Any:
         """Labels, one-hot rows or numbers, in the form that `y` was given."""
-        return like(self._map(X, self._answer), X)
+        return like(self._map(X, self._decode), X)
 
     def predict_proba(self, X: Any) -> Any:
         """A column for each of `classes`. Rows sum to 1, unless the task is multilabel."""
@@ -105,77 +112,67 @@ class Model:
         """Each member's `predict`, or its `predict_proba`, along a new first axis."""
         if probabilities:
             self._require_classes()
-        finish = self._average if probabilities else self._answer
+        finish = self._average if probabilities else self._decode
 
         def each(outputs: list[Array]) -> Array:
-            answers = [finish([z]) for z in outputs]
-            return devices.namespace(device_of(answers[0])).stack(answers, axis=1)
+            decoded = [finish([z]) for z in outputs]
+            return device_of(decoded[0]).xp.stack(decoded, axis=1)
 
         return like(self._map(X, each).swapaxes(0, 1), X)
 
     def score(self, X: Any, y: Any) -> float:
         """Accuracy, with a multilabel row right only if all its labels are; or R² for numbers."""
-        predicted = to_host(self._map(X, self._answer))
+        predicted = to_host(self._map(X, self._decode))
         if not len(predicted):
             raise InputError("X has no rows to score.")
         truth = self.fitted.targets.aligned(RawTargets.of(y, X, len(predicted)))
-        predicted = predicted.reshape(truth.shape)
-        if self.task != "regression":
-            return float((predicted == truth).all(axis=1).mean())
-        size = np.maximum(abs(truth.astype(np.float64)).max(axis=0), 1e-300)  # so squares fit
-        truth, predicted = truth / size, predicted / size
-        error, spread = ((predicted - truth) ** 2).mean(axis=0), truth.var(axis=0)
-        unexplained = np.divide(error, spread, out=np.sign(error), where=spread > 0)
-        return float(1 - unexplained.mean())
+        metric = metrics.r_squared if self.task == "regression" else metrics.accuracy
+        truth = truth.astype(np.float64) if self.task == "regression" else truth
+        return metric(predicted.reshape(truth.shape), truth, np.ones((len(truth), 1)), CPU.xp)
 
     def to(self, device: str, *, fallback: bool = False) -> "Model":
         """The same model, predicting on another device."""
-        return Model(self.fitted, devices.select(device, fallback=fallback))
+        return Model(self.fitted, select(device, fallback=fallback))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. A file already at `path` is replaced only on success."""
-        write_atomically(path, storage.to_bytes(self.fitted))
+        write_atomically(path, storage.pack("model", *describe(self.fitted)))
 
     def __getstate__(self) -> dict[str, Any]:
         """The model's file, which every later release can open, and the code that it lacks."""
-        activation = self.fitted.activation
-        own = activation if storage.is_users_own(activation) else None
-        return {"file": storage.to_bytes(self.fitted), "activation": own}
+        activation = self.fitted.network.activation
+        own = None if type(activation) in ACTIVATIONS.values() else activation
+        return {"file": storage.pack("model", *describe(self.fitted)), "activation": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.fitted = storage.from_bytes(state["file"], "This pickle", state["activation"])
-        self._device = devices.CPU  # a pickle must open where there is no GPU
+        self.fitted = _opened(state["file"], "This pickle", state["activation"])
+        self._device = CPU  # a pickle must open where there is no GPU
 
     def __copy__(self) -> "Model":
-        return Model(self.fitted, self.device)
+        return Model(self.fitted, self._device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        return Model(copy.deepcopy(self.fitted, memo), self.device)
+        return Model(copy.deepcopy(self.fitted, memo), self._device)
 
     def __repr__(self) -> str:
-        members = self.fitted.members
-        sizes = [self.fitted.encoding.width, *(bias.size for _, bias in members[0].layers)]
-        shape = (f"{len(members)} x " if len(members) > 1 else "") + "-".join(map(str, sizes))
+        count, sizes = len(self.fitted.members), self.fitted.network.sizes
+        shape = (f"{count} x " if count > 1 else "") + "-".join(map(str, sizes))
         return f"<gpunn.Model: {self.task}, {shape}, {self.engine} on {self.device}>"
 
     def _map(self, X: Any, finish: Callable[[list[Array]], Array]) -> Array:
-        fitted = self.fitted
-        table = fitted.encoding.select(X, others=fitted.targets.names or (), device=self.device)
+        fitted, device = self.fitted, self._device
+        table = fitted.encoding.select(X, others=fitted.targets.names or (), device=device)
         fitted.encoding.warn_of_unseen(table)
-        layers = [member.layers for member in fitted.members]
-        job = Network(fitted.activation, len(layers[0])), layers, fitted.encoding, table
-        gpu = device_of(table) if self.device == devices.CPU else self.device
-        if gpu == devices.CPU:  # spares a single row the cost of entering a context
-            return map_outputs(*job, self.device, finish)
-        with devices.using(gpu):
-            return map_outputs(*job, self.device, finish)
+        members = [member.parameters for member in fitted.members]
+        with (device_of(table) if device == CPU else device).current():
+            return map_outputs(fitted.network, members, fitted.encoding, table, device, finish)
 
     def _average(self, outputs: list[Array]) -> Array:
-        xp = devices.namespace(self.device)
+        xp = self._device.xp
         each = [predictions(z, self.fitted.link, self.task, xp) for z in outputs]
         return each[0] if len(each) == 1 else sum(each) / len(each)
 
-    def _answer(self, outputs: list[Array]) -> Array:
+    def _decode(self, outputs: list[Array]) -> Array:
         if self.task == "classification" and len(outputs) == 1 and outputs[0].shape[1] > 1:
             return self.fitted.targets.decode(outputs[0])  # links keep the order of outputs
         return self.fitted.targets.decode(self._average(outputs))
@@ -193,5 +190,11 @@ def load(
     activation: Activation | None = None,
 ) -> Model:
     """Open a saved model. One that was trained with your own activation needs it again."""
-    fitted = storage.from_bytes(Path(path).read_bytes(), os.fspath(path), activation)
-    return Model(fitted, devices.select(device, fallback=fallback))
+    fitted = _opened(Path(path).read_bytes(), os.fspath(path), activation)
+    return Model(fitted, select(device, fallback=fallback))
+
+
+def _opened(content: bytes, name: str, activation: Activation | None) -> Fitted:
+    description, arrays, version = storage.unpack("model", content, name)
+    migrations.upgrade(description, arrays, version)
+    return restore(description, arrays, activation)

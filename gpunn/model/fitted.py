@@ -1,25 +1,35 @@
 """All that training learns, as plain data on the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from gpunn.arrays import Host
-from gpunn.network.activations import Activation
+from gpunn.backend.device import Host
+from gpunn.network.losses import Loss
+from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.targets import Targets
 
 
 @dataclass(frozen=True)
 class Member:
-    layers: list[tuple[Host, Host]]
+    parameters: dict[str, Host]
     history: dict[str, list[float]]
-    epoch: int  # how many epochs had run when these weights were taken
+    epoch: int  # how many epochs had run when these parameters were taken
 
 
 @dataclass(frozen=True)
 class Fitted:
+    network: Network
     members: list[Member]
-    activation: Activation
     link: str  # a key of network.losses.LINKS
+    loss: Loss | None  # None for a user's own, once stored: a file holds no code
     encoding: Encoding
     targets: Targets
+    recipe: str
     engine: str
+
+    def in_float64(self) -> "Fitted":
+        members = [
+            replace(m, parameters={name: a.astype(float) for name, a in m.parameters.items()})
+            for m in self.members
+        ]
+        return replace(self, members=members, encoding=replace(self.encoding, dtype="float64"))

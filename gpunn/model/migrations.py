@@ -5,7 +5,14 @@ from dataclasses import asdict, fields
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
+import numpy as np
+
+from gpunn.backend.device import Host
+from gpunn.model.description import STORED_LOSSES, describe_layers, describe_part
 from gpunn.model.fitted import Fitted, Member
+from gpunn.network import losses
+from gpunn.network.activations import ACTIVATIONS, Identity
+from gpunn.network.network import Network, perceptron
 from gpunn.tables.columns import Column
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.levels import FEW_LEVELS
@@ -13,19 +20,48 @@ from gpunn.tables.spelling import Spelling
 from gpunn.tables.targets import Targets
 
 _FIRST_YEAR_1 = 1976  # format 1 read two-digit years as within fifty years of 2026
+_LOSSES_1: dict[str, losses.Loss] = {  # format 1 kept only the loss's link
+    "identity": losses.Squared(),
+    "exp": losses.Poisson(),
+    "softmax": losses.CrossEntropy(),
+    "sigmoid": losses.BinaryCrossEntropy(),
+}
 
 
-def upgrade(description: Any, version: int) -> None:
+def upgrade(description: Any, arrays: dict[str, Host], version: int) -> None:
     """Bring a model file's description up to today's format."""
     if version == 1:
-        inputs = description["inputs"]
+        matrices = [arrays[f"0.weights{d}"] for d in range(description["members"][0]["layers"])]
+        is_scaled, inputs = "inputs.centre" in arrays, description["inputs"]
+        recipe, loss = _recipe_1(is_scaled, description["activation"], description["link"])
+        description["layers"] = describe_layers(_network_1(matrices, Identity(), is_scaled))
+        description |= {"recipe": recipe, "loss": describe_part(loss, STORED_LOSSES)}
         inputs["columns"] = [asdict(_column_1(column)) for column in inputs["columns"]]
         description["targets"]["spellings"] = []
 
 
+def upgrade_estimator(state: dict[str, Any], version: int) -> None:
+    """Bring a pickled estimator's attributes up to today's format."""
+    if version == 1 and (old := state.pop("_resumable", None)):
+        variables = {name: a for name, a in old.state.items() if not name.startswith("clock")}
+        variables["step"] = np.full((1, 1, 1), old.steps, state["coefs_"][0].dtype)
+        state["_solver"] = {"variables": variables, "steps": old.steps, "slowdown": old.slowdown}
+
+
+def _recipe_1(is_scaled: bool, activation: Any, link: str) -> tuple[str, losses.Loss]:
+    if not is_scaled and link == "sigmoid" and activation.get("name") == "sigmoid":
+        return "classic", losses.SigmoidSquared()
+    return "tabular" if is_scaled else "plain", _LOSSES_1[link]
+
+
+def _network_1(matrices: list[Host], activation: Any, is_scaled: bool) -> Network:
+    sizes = [len(matrices[0]), *(matrix.shape[1] for matrix in matrices)]
+    return perceptron(sizes, activation, has_own_rates=is_scaled)
+
+
 def _column_1(old: dict[str, Any]) -> Column:
     first_year = _FIRST_YEAR_1 if old["kind"] == "date" else None
-    spelling = Spelling(day_first=old["day_first"], first_year=first_year)
+    spelling = Spelling(day_first=old["day_first"], minutes_first=False, first_year=first_year)
     column = Column(old["kind"], old["levels"], spelling)
     return column.hashed() if len(column.levels) > FEW_LEVELS else column
 
@@ -34,14 +70,19 @@ class _Fitted1(Fitted):
     """What a pickle of format 1 calls gpunn.fitted.Fitted. Its parts come with their old fields."""
 
     def __setstate__(self, old: dict[str, Any]) -> None:
-        inputs, targets = old["encoding"], vars(old["targets"])
+        inputs, targets, activation = old["encoding"], vars(old["targets"]), old["activation"]
+        is_scaled = inputs.scaling is not None
+        network = _network_1([w for w, _ in old["members"][0].layers], activation, is_scaled)
+        recipe, loss = _recipe_1(is_scaled, describe_part(activation, ACTIVATIONS), old["link"])
         columns = [_column_1(vars(column)) for column in inputs.columns]
         upgraded = Fitted(
-            [Member(member.layers, member.history, member.epoch) for member in old["members"]],
-            old["activation"],
+            network,
+            [Member(network.named(m.layers), m.history, m.epoch) for m in old["members"]],
             old["link"],
+            loss,
             Encoding(inputs.names, columns, inputs.scaling, inputs.dtype),
             Targets(**{f.name: targets[f.name] for f in fields(Targets) if f.name in targets}),
+            recipe,
             old["engine"],
         )
         vars(self).update(vars(upgraded))
@@ -55,3 +96,4 @@ def _offer(module: str, **classes: type) -> None:
 
 
 _offer("gpunn.fitted", Fitted=_Fitted1, Member=SimpleNamespace)
+_offer("gpunn.sklearn.solvers", Resumable=SimpleNamespace)

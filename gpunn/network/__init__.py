@@ -1,1 +1,1 @@
-"""The maths, written once against the Array API. Start with `passes.py`, then `step.py`."""
+"""The maths, written once against the Array API. Start with `layers.py`, then `step.py`."""

@@ -1,7 +1,5 @@
 """Dropout masks from a hash, so that every device and engine drops the same units."""
 
-from dataclasses import dataclass
-
 from gpunn.interface import Array, Namespace
 
 _GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: its multiples lie far apart
@@ -19,15 +17,9 @@ def step_keys(member_seeds: Array, steps: Array) -> Array:
     return scramble(member_seeds + steps * _GOLDEN)
 
 
-@dataclass(frozen=True)
-class Dropout:
-    rate: float
-    key: Array  # (1, 1)
-    position: Array  # (rows, 1)
-
-    def mask(self, depth: int, a: Array, xp: Namespace) -> Array:
-        """0 for each dropped unit of `a`, and 1 / (1 - rate) for each kept one."""
-        units = xp.arange(a.shape[1], dtype=xp.uint32, device=a.device)
-        row_keys = scramble(scramble(self.key + depth) + self.position)
-        kept = scramble(row_keys + units * _GOLDEN) >= int(self.rate * 2**32)
-        return xp.astype(kept, a.dtype) * (1 / (1 - self.rate))
+def dropout_mask(rate: Array, key: Array, position: Array, a: Array, xp: Namespace) -> Array:
+    """0 for each dropped unit of `a`, and 1 / (1 - rate) for each kept one."""
+    units = xp.arange(a.shape[1], dtype=xp.uint32, device=a.device)
+    bits = scramble(scramble(scramble(key) + position) + units * _GOLDEN)
+    is_kept = xp.astype(bits >> 8, a.dtype) >= rate * 2**24  # float32 holds 24 bits exactly
+    return xp.astype(is_kept, a.dtype) * (1 / (1 - rate))

@@ -49,6 +49,21 @@ LINKS: dict[str, Callable[[Array, Namespace], Array]] = {
 }
 
 
+def predictions(z: Array, link: str, task: str, xp: Namespace) -> Array:
+    """Raw outputs as numbers, or as probabilities with a column per class."""
+    values = LINKS[link](z, xp)
+    if task == "regression" or link == "softmax":
+        return values
+    if link != "sigmoid":  # a regression loss on 0/1 targets can overshoot
+        values = xp.minimum(xp.maximum(values, 0.0), 1.0)
+    if task == "multilabel":
+        return values
+    if z.shape[1] == 1:
+        return xp.concat([LINKS[link](-z, xp) if link == "sigmoid" else 1 - values, values], axis=1)
+    values = values + xp.finfo(values.dtype).smallest_normal  # a row of zeros becomes uniform
+    return values / row_sum(values, xp)
+
+
 @dataclass(frozen=True)
 class _Smoothed:
     smoothing: float = 0.0

@@ -1,9 +1,10 @@
 """Optimizers: pure functions from a gradient and a state to a change and the next state.
 
-The state is `moments` arrays for each parameter, and `clocks` (1, 1) arrays that all
-parameters share. All of them start at zero.
+The state is `moments` arrays for each parameter, which start at zero. `step` and `rate` are (1, 1)
+arrays, and the first step is 1.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Protocol, runtime_checkable
@@ -19,14 +20,8 @@ class Optimizer(Protocol):
     @property
     def moments(self) -> int: ...
 
-    @property
-    def clocks(self) -> int: ...
-
-    def tick(self, clocks: State) -> State:
-        """Advance the clocks, once a step, before any update."""
-
     def update(
-        self, gradient: Array, moments: State, clocks: State, rate: Array, xp: Namespace
+        self, gradient: Array, moments: State, step: Array, rate: Array, xp: Namespace
     ) -> tuple[Array, State]:
         """What to add to the parameter, and its next moments."""
 
@@ -37,7 +32,6 @@ class SGD:
 
     momentum: float = 0.0
     nesterov: bool = False
-    clocks: ClassVar[int] = 0
 
     def __post_init__(self) -> None:
         if not 0 <= self.momentum <= 1:
@@ -47,11 +41,8 @@ class SGD:
     def moments(self) -> int:
         return 1 if self.momentum else 0
 
-    def tick(self, clocks: State) -> State:
-        return clocks
-
     def update(
-        self, gradient: Array, moments: State, clocks: State, rate: Array, xp: Namespace
+        self, gradient: Array, moments: State, step: Array, rate: Array, xp: Namespace
     ) -> tuple[Array, State]:
         descent = -rate * gradient
         if not self.momentum:
@@ -72,29 +63,26 @@ class Adam:
     epsilon: float = 1e-8
     epsilon_after_correction: bool = True
     moments: ClassVar[int] = 2
-    clocks: ClassVar[int] = 2
 
     def __post_init__(self) -> None:
         if not (0 <= self.beta1 < 1 and 0 <= self.beta2 < 1 and self.epsilon > 0):
             raise InputError(f"{self} needs betas from 0 to below 1, and an epsilon above 0.")
 
-    def tick(self, clocks: State) -> State:
-        # The corrections 1 - beta^t are the moments of a gradient that is always 1.
-        return self._average(clocks, 1.0)
-
     def update(
-        self, gradient: Array, moments: State, clocks: State, rate: Array, xp: Namespace
+        self, gradient: Array, moments: State, step: Array, rate: Array, xp: Namespace
     ) -> tuple[Array, State]:
-        mean, square = self._average(moments, gradient)
-        root = xp.sqrt(clocks[1])  # correcting the scalars spares two divisions a weight
+        mean = self.beta1 * moments[0] + (1 - self.beta1) * gradient
+        square = self.beta2 * moments[1] + (1 - self.beta2) * gradient * gradient
+        # Correcting these scalars, not the moments, spares two divisions a weight.
+        root = xp.sqrt(_correction(self.beta2, step, xp))
+        size = rate * root / _correction(self.beta1, step, xp)
         epsilon = self.epsilon * root if self.epsilon_after_correction else self.epsilon
-        return (-rate * root / clocks[0]) * mean / (xp.sqrt(square) + epsilon), (mean, square)
+        return -size * mean / (xp.sqrt(square) + epsilon), (mean, square)
 
-    def _average(self, moments: State, gradient: Array) -> State:
-        return (
-            self.beta1 * moments[0] + (1 - self.beta1) * gradient,
-            self.beta2 * moments[1] + (1 - self.beta2) * gradient * gradient,
-        )
+
+def _correction(beta: float, step: Array, xp: Namespace) -> Array:
+    """1 - beta^step, with no loss of digits while that is small."""
+    return -xp.expm1(step * math.log(beta)) if beta else xp.ones_like(step)
 
 
 OPTIMIZERS: dict[str, Optimizer] = {

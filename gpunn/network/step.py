@@ -1,13 +1,16 @@
-"""One step of training: `gradients` sums over rows, then `adjust` moves the parameters."""
+"""One step of training: `gradients` sums over rows, then `adjust` moves the parameters.
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+Settings that may differ between members are (1, 1) variables: "learning_rate", and if they are
+there, "weight_decay", "dropout" and "l2".
+"""
+
+from dataclasses import dataclass
 
 from gpunn.interface import Array, Arrays, Namespace, Rows
-from gpunn.network.dropout import Dropout
+from gpunn.network.layers import Parameter, column_sum
 from gpunn.network.losses import Loss, row_sum
+from gpunn.network.network import Network
 from gpunn.network.optimizers import Optimizer
-from gpunn.network.passes import Network, column_sum
 
 
 def as_targets(y: Array, z: Array, xp: Namespace) -> Array:
@@ -22,82 +25,65 @@ class TrainingStep:
     network: Network
     loss: Loss
     optimizer: Optimizer
-    dropout: float = 0.0
-    weight_decay: float = 0.0
-    penalised: bool = False  # L2 on the weights; its strength is state["l2"], to spare recompiling
-    summed: bool = False  # descend on the sum over rows, not the mean
+    sums_loss: bool = False  # descend on the sum over rows, not the mean
     least_weight: float = 0.0  # a batch lighter than this takes a step that much smaller
-    rate_ratios: Mapping[str, float] = field(default_factory=dict)
     may_be_empty: bool = False  # some batch may have a total weight of 0
     first_position: int = 0  # where this process's rows start in a batch shared with others
 
-    def start(self, parameters: Arrays, xp: Namespace) -> Arrays:
-        """The optimizer's state before the first step."""
-        state = {
-            key: xp.zeros_like(parameter)
-            for name, parameter in parameters.items()
-            for key in self._moment_names(name)
-        }
-        for key in self._clock_names():
-            state[key] = xp.zeros_like(parameters["bias0"][..., :1])
-        return state
+    @property
+    def optimizer_shapes(self) -> dict[str, tuple[int, int]]:
+        """The optimizer's variables, which start at 0."""
+        parameters = self.network.parameters
+        return {"step": (1, 1)} | {key: p.shape for p in parameters for key in self._moments(p)}
 
-    def gradients(self, parameters: Arrays, rows: Rows, xp: Namespace) -> Arrays:
+    def gradients(self, variables: Arrays, rows: Rows, xp: Namespace) -> Arrays:
         """Each parameter's gradient, the loss and the row weight, all summed over `rows`."""
-        dropout = None
-        if self.dropout:
-            dropout = Dropout(self.dropout, rows.key, rows.position + self.first_position)
-        saved = self.network.feedforward(parameters, rows.x, xp, dropout)
-        z = saved[-1].z
+        if self.first_position:
+            rows = rows._replace(position=rows.position + self.first_position)
+        z, saved = self.network.feedforward(variables, rows.x, xp, rows)
         y = as_targets(rows.y, z, xp)
         loss = rows.weight * self.loss.value(z, y, xp)
         d_z = rows.weight * self.loss.slope(z, y, xp)
-        sums = self.network.backprop(parameters, rows.x, saved, d_z, xp)
+        sums = self.network.backprop(variables, saved, d_z, xp)
         sums["loss"] = column_sum(loss, xp)
         sums["weight"] = column_sum(rows.weight, xp)
-        if self.penalised:  # once per unit of row weight, so that shards add up
-            matrices = (parameters[f"weights{depth}"] for depth in range(self.network.layers))
+        if "l2" in variables:  # once per unit of row weight, so that shards add up
+            matrices = (variables[p.name] for p in self.network.parameters if p.has_l2)
             squares = sum(column_sum(row_sum(w * w, xp), xp) for w in matrices)
             sums["squares"] = squares * sums["weight"]
         return sums
 
     def objective_gradient(
-        self, name: str, parameters: Arrays, state: Arrays, sums: Arrays, xp: Namespace
+        self, parameter: Parameter, variables: Arrays, sums: Arrays, xp: Namespace
     ) -> Array:
-        """The gradient that the optimizer follows: penalised, then averaged over row weight."""
-        gradient = sums[name]
-        if self.penalised and name.startswith("weights"):
-            gradient = gradient + state["l2"] * parameters[name]
-        if self.summed:
+        """The gradient that the optimizer follows: with any L2, then averaged over row weight."""
+        gradient = sums[parameter.name]
+        if parameter.has_l2 and "l2" in variables:
+            gradient = gradient + variables["l2"] * variables[parameter.name]
+        if self.sums_loss:
             return gradient
         return gradient * (1 / xp.maximum(sums["weight"], self.least_weight))
 
-    def adjust(
-        self, parameters: Arrays, state: Arrays, sums: Arrays, rate: Array, xp: Namespace
-    ) -> tuple[Arrays, Arrays]:
-        """The next parameters and state."""
-        clocks = self.optimizer.tick([state[key] for key in self._clock_names()])
-        next_state = state | dict(zip(self._clock_names(), clocks))
-        next_parameters = {}
-        for name, parameter in parameters.items():
-            keys = self._moment_names(name)
-            own_rate = rate * self.rate_ratios[name] if name in self.rate_ratios else rate
-            gradient = self.objective_gradient(name, parameters, state, sums, xp)
+    def adjust(self, variables: Arrays, sums: Arrays, rate: Array, xp: Namespace) -> Arrays:
+        """The next parameters and optimizer state. `rate` is the schedule's factor."""
+        rate = rate * variables["learning_rate"]
+        changed = {"step": variables["step"] + 1}
+        for parameter in self.network.parameters:
+            value, keys = variables[parameter.name], self._moments(parameter)
             change, moments = self.optimizer.update(
-                gradient, [state[key] for key in keys], clocks, own_rate, xp
+                self.objective_gradient(parameter, variables, sums, xp),
+                [variables[key] for key in keys],
+                changed["step"],
+                rate * parameter.rate_ratio,
+                xp,
             )
-            if self.weight_decay and name != "scale":
-                parameter = parameter * (1 - self.weight_decay * rate)
-            next_parameters[name] = parameter + change
-            next_state.update(zip(keys, moments))
+            if parameter.decays and "weight_decay" in variables:
+                value = value * (1 - variables["weight_decay"] * rate)
+            changed |= {parameter.name: value + change, **dict(zip(keys, moments))}
         if self.may_be_empty:
             has_rows = sums["weight"] > 0
-            for new, old in (next_parameters, parameters), (next_state, state):
-                new.update({name: xp.where(has_rows, new[name], old[name]) for name in old})
-        return next_parameters, next_state
+            return {name: xp.where(has_rows, new, variables[name]) for name, new in changed.items()}
+        return changed
 
-    def _moment_names(self, parameter: str) -> list[str]:
-        return [f"{parameter}.moment{index}" for index in range(self.optimizer.moments)]
-
-    def _clock_names(self) -> list[str]:
-        return [f"clock{index}" for index in range(self.optimizer.clocks)]
+    def _moments(self, parameter: Parameter) -> list[str]:
+        return [f"{parameter.name}.moment{index}" for index in range(self.optimizer.moments)]

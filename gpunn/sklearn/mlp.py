@@ -5,20 +5,18 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
-from sklearn.metrics import r2_score
 from sklearn.utils import column_or_1d
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
-from gpunn.arrays import Host
+from gpunn.backend.device import CPU, Host
 from gpunn.errors import InputError
-from gpunn.model.prediction import predictions
-from gpunn.network import losses
+from gpunn.network import losses, metrics
 from gpunn.sklearn.base import BaseMLP
 from gpunn.sklearn.parameters import CONSTRAINTS, LossParameter
 from gpunn.tables.tasks import Task
-from gpunn.training.weights import weights_of_classes
+from gpunn.tables.weights import by_class
 
 
 @dataclass(eq=False, repr=False)
@@ -85,11 +83,14 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     def _is_multilabel(self) -> bool:
         return self.out_activation_ == "logistic" and self.n_outputs_ > 1
 
+    @property
+    def _task(self) -> Task:  # type: ignore[override]
+        return "multilabel" if self._is_multilabel else "classification"
+
     def _probabilities(self, z: Host) -> Host:
         if len(self.classes_) == 1:
             return np.ones_like(z)
-        task: Task = "multilabel" if self._is_multilabel else "classification"
-        return np.asarray(predictions(z, self._loss().link, task, np))
+        return np.asarray(losses.predictions(z, self._loss().link, self._task, np))
 
     def _class_numbers(self, z: Host) -> Host:
         numbers: Host = z.argmax(axis=1) if z.shape[1] > 1 else (z[:, 0] > 0).astype(int)
@@ -135,7 +136,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
         if self._is_multilabel:
             raise InputError("class_weight has no meaning for multilabel y. Use sample_weight.")
         totals = np.bincount(y[:, 0], sample_weight, len(self.classes_))
-        weights = weights_of_classes(self.class_weight, self.classes_, totals)[y[:, 0]]
+        weights = by_class(self.class_weight, self.classes_, totals)[y[:, 0]]
         return weights if sample_weight is None else weights * sample_weight
 
     def _strata(self, y: Host) -> Host | None:
@@ -143,7 +144,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 
     def _validation_score(self, z: Host, y: Host, weight: Host) -> float:
         predicted = z > 0 if self._is_multilabel else self._class_numbers(z)[:, None]
-        return float(np.average((predicted == y).all(axis=1), weights=weight))
+        return metrics.accuracy(predicted, y, weight.astype(float), CPU.xp)
 
 
 @dataclass(eq=False, repr=False)
@@ -182,5 +183,5 @@ class MLPRegressor(RegressorMixin, BaseMLP, LossParameter):  # type: ignore[misc
 
     def _validation_score(self, z: Host, y: Host, weight: Host) -> float:
         predicted = losses.LINKS[self.out_activation_](z, np)
-        is_finite = np.isfinite(predicted).all()
-        return float(r2_score(y, predicted, sample_weight=weight)) if is_finite else -np.inf
+        score = metrics.r_squared(predicted.astype(float), y.astype(float), weight, CPU.xp)
+        return score if np.isfinite(score) else -np.inf

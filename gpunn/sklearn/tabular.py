@@ -1,45 +1,40 @@
 """`gpunn.train`'s default recipe as estimators, which take raw data frames."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, make_dataclass
 from numbers import Integral
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 from gpunn.errors import InputError
 from gpunn.model import Model
+from gpunn.sklearn.pickling import Versioned
 from gpunn.tables.frames import as_frame, as_record, is_frame
 from gpunn.tables.intake import as_array_or_frame, check_row_order
 from gpunn.tables.names import column_names
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.tasks import Task
 from gpunn.training.api import train
+from gpunn.training.config import OPTIONS, Config
+
+# fit takes the first two, and the seed is random_state. A communicator cannot be cloned.
+_NOT_SHARED = {"sample_weight", "task", "class_weight", "seed", "comm"}
+_DEFAULTS = {name: getattr(Config, name) for name in OPTIONS if name not in _NOT_SHARED}
+_Parameters: Any = make_dataclass(
+    "Parameters",
+    [(name, Any, v) for name, v in (_DEFAULTS | {"progress": False, "random_state": 0}).items()],
+    eq=False,
+    repr=False,
+    kw_only=True,
+)
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
-class _Tabular(BaseEstimator):  # type: ignore[misc]
-    hidden: Any = None
-    activation: Any = None
-    learning_rate: float | None = None
-    weight_decay: float | None = None
-    dropout: float | None = None
-    epochs: int | None = None
-    batch_size: int | None = None
-    validation: float | None = None
-    patience: int | None = None
-    members: int = 1
-    device: str = "auto"
-    fallback: bool = False
-    engine: str = "auto"
-    threads: int | None = None
-    progress: bool | None = False
-    random_state: Any = 0
-
+class _Tabular(_Parameters, Versioned):  # type: ignore[misc]
     def predict(self, X: Any) -> Host:
         table = self._table(X, reset=False)
         return np.asarray(self._in_float64().predict(table))
@@ -61,13 +56,7 @@ class _Tabular(BaseEstimator):  # type: ignore[misc]
 
     def _in_float64(self) -> Model:
         """In float32, a row's last digits depend on its neighbours, which scikit-learn forbids."""
-        fitted = self.model_.fitted
-        members = [
-            replace(member, layers=[(w.astype(float), b.astype(float)) for w, b in member.layers])
-            for member in fitted.members
-        ]
-        encoding = replace(fitted.encoding, dtype="float64")
-        return Model(replace(fitted, members=members, encoding=encoding), self.model_.device)
+        return Model(self.model_.fitted.in_float64(), self.model_.device)
 
     def _table(self, X: Any, *, reset: bool) -> Any:
         if not reset:
@@ -113,27 +102,17 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
         return np.asarray(self._in_float64().predict_proba(table))
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
 class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     """Parameters are those of `gpunn.train`, with `random_state` for `seed`. See `model_`."""
-
-    loss: Any = None
 
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
     ) -> Self:
         if y is None:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
-        checked = check_array(
-            _checked_targets(X, y), ensure_2d=False, input_name="y", estimator=self
-        )
-        self._train(
-            X,
-            y if column_names(as_frame(y)) and checked.ndim > 1 else checked,
-            "regression",
-            sample_weight,
-            (X_val, y_val),
-        )
+        checked = check_array(_checked_targets(X, y), ensure_2d=False, input_name="y")
+        has_names = column_names(as_frame(y)) and checked.ndim > 1
+        self._train(X, y if has_names else checked, "regression", sample_weight, (X_val, y_val))
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 from gpunn.errors import InputError
 from gpunn.tables import dates, levels, numerals
 from gpunn.tables.spelling import Kind, Place, Spelling

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpunn import devices
-from gpunn.arrays import Host, beside, device_of, is_sparse, to_device, to_host
+from gpunn.backend.arrays import is_sparse
+from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.errors import GpunnWarning, InputError
 from gpunn.interface import Array
 from gpunn.tables.columns import Column
@@ -80,13 +80,13 @@ class Encoding:
         return self.names or numbered(len(self.columns))
 
     def select(
-        self, X: Any, name: str = "X", others: Collection[str] = (), device: str = devices.CPU
+        self, X: Any, name: str = "X", others: Collection[str] = (), device: Device = CPU
     ) -> Table:
         """The columns that training saw, in its order, with any text that holds values read.
 
         `others` are names, such as the targets', that no column of ours may be taken from.
         """
-        table = beside(as_table(as_rows(X, self.names, len(self.columns)), name), device)
+        table = device.beside(as_table(as_rows(X, self.names, len(self.columns)), name))
         present = column_labels(table)
         if present and present != self.labels and goes_by_name(self.names, present):
             table = table.iloc[:, find_columns(self.labels, present, name, others)]
@@ -149,7 +149,7 @@ class Encoding:
         if self.scaling is None and _is_ready(table, self.dtype):
             self.check(table)
             return table
-        xp = devices.namespace(device_of(table))
+        xp = device_of(table).xp
         encoded = xp.empty((table.shape[0], self.width), dtype=self.dtype)
         for rows in self.chunks(table, table.shape[0]):
             encoded[rows] = self.rows(table, rows)
@@ -164,7 +164,7 @@ class Encoding:
                 take_rows(table, part), _locator(table, part), allow_missing=True
             )
             device = device_of(numbers)
-            xp, distances = devices.namespace(device), numbers - to_device(centre, device)
+            xp, distances = device.xp, numbers - device.put(centre)
             distances = xp.where(xp.isnan(distances), 0.0, xp.abs(distances))
             farthest = np.maximum(farthest, to_host(xp.max(distances, axis=0)))
         return farthest
@@ -200,7 +200,7 @@ class Encoding:
         if part.dtype != dtype or not _is_ready(part, dtype):
             with np.errstate(over="ignore"):
                 numbers = part.astype(dtype, order="C")
-        xp = np if isinstance(numbers, np.ndarray) else devices.namespace(device_of(numbers))
+        xp = device_of(numbers).xp
         good = ~xp.isinf(numbers) if allow_missing else xp.isfinite(numbers)
         if not good.all():
             row, column = np.argwhere(~to_host(good))[0].tolist()

@@ -6,7 +6,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.ma import MaskedArray
 
-from gpunn.arrays import Host, adopt, device_of, is_instance, is_sparse, to_device
+from gpunn.backend.arrays import adopt, is_sparse
+from gpunn.backend.device import CPU, Host, device_of, is_instance
 from gpunn.errors import InputError
 from gpunn.tables.frames import as_frame, as_record, by_position, is_frame, unmasked
 from gpunn.tables.names import column_names
@@ -97,7 +98,7 @@ def take_rows(table: Table, rows: Host | slice) -> Table:
         return table.iloc[rows]
     if is_sparse(table):
         return table[rows].toarray()
-    return table[rows if isinstance(rows, slice) else to_device(rows, device_of(table))]
+    return table[rows if isinstance(rows, slice) else device_of(table).put(rows)]
 
 
 def is_mapped(table: Table) -> bool:
@@ -117,7 +118,7 @@ def _converted_array(data: Any, name: str) -> Any:
     if isinstance(data, MaskedArray):
         return unmasked(data)
     data = adopt(data)
-    if device_of(data) != "cpu":
+    if device_of(data) != CPU:
         return data
     try:
         array = np.asarray(data)

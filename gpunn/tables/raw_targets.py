@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.arrays import Host, is_instance, is_sparse, to_host
+from gpunn.backend.arrays import is_sparse
+from gpunn.backend.device import Host, is_instance, to_host
 from gpunn.errors import InputError
 from gpunn.tables.frames import column_labels, is_frame
 from gpunn.tables.intake import as_array_or_frame, check_row_order, place

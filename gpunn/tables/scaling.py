@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpunn import devices
-from gpunn.arrays import Host, device_of, to_device, to_host
+from gpunn.backend.device import Host, device_of, to_host
 from gpunn.interface import Array, Namespace
 from gpunn.tables.intake import take_rows
 
@@ -35,7 +34,7 @@ class Scaling:
     @classmethod
     def fit(cls, numbers: Array) -> "Scaling":
         """Centre on the median and divide by the interquartile range."""
-        xp = devices.namespace(device_of(numbers))
+        xp = device_of(numbers).xp
         low, centre, high = _quantiles(numbers, (0.25, 0.5, 0.75), xp)
         spread = to_host(high - low)
         if not spread.all():
@@ -55,15 +54,15 @@ class Scaling:
 
     def apply(self, numbers: Array, dtype: str) -> Array:
         device = device_of(numbers)
-        xp = devices.namespace(device)
+        xp = device.xp
         parts = [scaled := _squashed(numbers, self.centre, self.factor, xp).astype(dtype)]
         if len(self.flagged):
-            flagged = xp.take(numbers, to_device(self.flagged, device), axis=1)
+            flagged = xp.take(numbers, device.put(self.flagged), axis=1)
             parts.append(xp.isnan(flagged).astype(dtype))
         if len(self.ramped):
             middle, slope = self.bins.mean(axis=0), _RAMP_HEIGHT / np.diff(self.bins, axis=0)
-            middle, slope = (to_device(array.astype(dtype), device) for array in (middle, slope))
-            ramps = (xp.take(scaled, to_device(self.ramped, device), axis=1) - middle) * slope
+            middle, slope = (device.put(array.astype(dtype)) for array in (middle, slope))
+            ramps = (xp.take(scaled, device.put(self.ramped), axis=1) - middle) * slope
             parts.append(xp.minimum(xp.maximum(ramps, -_RAMP_HEIGHT / 2), _RAMP_HEIGHT / 2))
         return xp.concat(parts, axis=1)
 
@@ -71,7 +70,7 @@ class Scaling:
 @np.errstate(over="ignore")
 def _squashed(numbers: Array, centre: Host, factor: Host, xp: Namespace) -> Array:
     device = device_of(numbers)
-    z = (numbers - to_device(centre, device)) * to_device(factor, device)
+    z = (numbers - device.put(centre)) * device.put(factor)
     z = xp.minimum(xp.maximum(xp.where(xp.isnan(z), 0.0, z), -_FAR), _FAR)
     return z / xp.sqrt(1 + z * z / _SQUASH**2)
 

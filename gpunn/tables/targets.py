@@ -4,8 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gpunn import devices
-from gpunn.arrays import Host, device_of, to_device, to_host
+from gpunn.backend.device import Host, device_of, to_host
 from gpunn.errors import InputError
 from gpunn.interface import Array
 from gpunn.tables.names import column_names, find_columns, goes_by_name, listed, numbered
@@ -86,18 +85,18 @@ class Targets:
             result = predicted
             if self.scale is not None:
                 device = device_of(predicted)
-                result = predicted * to_device(self.scale, device) + to_device(self.centre, device)
+                result = predicted * device.put(self.scale) + device.put(self.centre)
         elif self.task == "multilabel":
             result = (predicted > 0.5).astype(self.dtype)
         else:
             best = predicted.argmax(axis=1)[:, None]
             if self.width > 1:
-                numbers = devices.namespace(device_of(best)).arange(self.width)
+                numbers = device_of(best).xp.arange(self.width)
                 result = (best == numbers).astype(self.dtype)
             elif self.dtype == "str" or isinstance(best, np.ndarray):
                 result = np.asarray(self.classes)[to_host(best)]
             else:
-                result = to_device(self.classes, device_of(best))[best]
+                result = device_of(best).put(self.classes)[best]
         return result[:, 0] if self.is_flat else result
 
     def _class_numbers(self, raw: RawTargets, dtype: str) -> Host:

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 from gpunn.errors import InputError
 from gpunn.tables.names import listed
 from gpunn.tables.raw_targets import RawTargets
@@ -73,5 +73,7 @@ def _tail_off(distinct: Host, counts: Host) -> bool:
     top, end = tail[0], tail[-2:].min()
     if len(tail) < 3 or top - end < 3 * np.sqrt(top + end):
         return False
-    falls = (tail[:, None] > tail)[np.triu_indices(len(tail), 1)]
-    return bool(falls.mean() >= 0.75 and np.median(tail) < 0.75 * top and end < top / 2)
+    falls = ((tail[:, None] > tail) | (tail < 5))[np.triu_indices(len(tail), 1)]
+    is_thin = np.median(tail) < 0.75 * top and end < top / 2 and counts[-1] < 0.6 * top
+    rise = body[: body.argmax() + 1]
+    return bool(falls.mean() >= 0.85 and is_thin and (np.diff(rise) > -3 * np.sqrt(rise[1:])).all())

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 from gpunn.tables import dates, numerals, times
 from gpunn.tables.spelling import MISSING, NO_VALUE, NO_VALUE_CELLS, Kind, Place, Spelling, fold
 

@@ -1,100 +1,114 @@
 """Noticing that training has blown up, whether or not its numbers are still finite."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import NoReturn
 
 import numpy as np
 
-from gpunn import devices
-from gpunn.arrays import Host
-from gpunn.engines.base import Stacked
+from gpunn.backend.device import CPU, Host
+from gpunn.engines.base import Engine, Stacked
 from gpunn.errors import DivergenceError
-from gpunn.network.losses import Loss
 from gpunn.network.step import as_targets
+from gpunn.training.plan import Plan
+from gpunn.training.state import TrainState
 
 _BLOW_UP = 1e4  # an epoch this many times worse than no training at all will not recover
 _BAD_ENDING = 10.0  # and a run must not end even this much worse
 _CHUNK_CELLS = 2**18
-_NOT_FINITE = "the loss is no longer a finite number"
+_LAST_LOOK_ROWS, _MANY_STEPS = 8, 100
 
 
-@np.errstate(all="ignore")
-def total_loss(loss: Loss, z: Host, y: Host, weight: Host) -> float:
-    xp = devices.namespace(devices.CPU)
-    return float((weight * loss.value(z, as_targets(y, z, xp), xp)).sum(dtype=np.float64))
-
-
-def blank_loss(loss: Loss, y: Host, outputs: int) -> float:
-    """The mean loss of a network whose outputs are all 0."""
-    if y.shape[1] != outputs:  # every class then costs the same
-        y = y[:1]
-    size, total = max(1, _CHUNK_CELLS // outputs), 0.0
-    for start in range(0, len(y), size):
-        part = y[start : start + size].astype(np.float64)
-        total += total_loss(loss, np.zeros((len(part), outputs)), part, np.ones(1))
-    return total / len(y)
+def all_finite(arrays: Iterable[Host]) -> bool:
+    return all(np.isfinite(array).all() for array in arrays)
 
 
 class DivergenceWatch:
     """Measures losses against the worse of a blank network's and the starting network's.
 
-    The first step stands in for the latter until a loss looks too high. Then `starting_loss` is
-    asked about every row, since one far-out row that the first step missed is no divergence.
+    The first step stands in for the latter until a loss looks too high. Then it is measured on
+    every row, since one far-out row that the first step missed is no divergence.
     """
 
-    def __init__(self, blank: float, starting_loss: Callable[[], float], advice: str) -> None:
-        self._reference = max(blank, 1e-3)
-        self._starting_loss, self._advice = functools.cache(starting_loss), advice
-        self.steps, self._epochs, self._latest = 0, 0, 0.0
+    def __init__(self, plan: Plan, state: TrainState, start: Stacked) -> None:
+        step, data = plan.step, plan.data
+        self._step, self._data, self._source, self._state = step, data, plan.source, state
+        first = {p.name: start[p.name][0] for p in step.network.parameters}
+        self._starting_loss = functools.cache(
+            lambda: max(data.ranks.gather(self.mean_loss(first, data.training[0])))
+        )
+        self._latest = 0.0
+        state.untrained_loss = max(
+            state.untrained_loss, 1e-3, *data.ranks.gather(self._blank_loss())
+        )
 
     @np.errstate(all="ignore")
     def check_steps(self, totals: dict[str, Host], steps_per_epoch: int) -> None:
-        if not self.steps:
+        """Before the state has counted these steps."""
+        state, finite = self._state, np.isfinite(totals["loss"]).all(axis=0)
+        if not state.epoch + state.position:
             first = totals["loss"][:, 0] / totals["weight"][:, 0]
-            self._reference = max([self._reference, *first[np.isfinite(first)].tolist()])
-        finite = np.isfinite(totals["loss"])
+            state.untrained_loss = max([state.untrained_loss, *first[np.isfinite(first)].tolist()])
         if not finite.all():
-            step = self.steps + int(finite.all(axis=0).argmin())
-            self._fail(step // steps_per_epoch + 1, _NOT_FINITE)
-        self.steps += finite.shape[1]
+            self._fail(state.epoch + (state.position + int(finite.argmin())) // steps_per_epoch + 1)
 
-    def check_epochs(self, totals: dict[str, Host]) -> None:
-        worst = mean_losses(totals).max(axis=0)
+    def check_epochs(self, losses: Host) -> None:
+        """`losses` are (members, epochs), which the state has yet to count."""
+        worst = losses.max(axis=0)
         if self._exceeds(worst.max(), _BLOW_UP):
-            blown = worst > _BLOW_UP * self._reference
-            self._fail(self._epochs + int(blown.argmax()) + 1, self._growth(worst[blown.argmax()]))
-        self._epochs, self._latest = self._epochs + len(worst), worst[-1]
+            blown = int((~(worst <= _BLOW_UP * self._state.untrained_loss)).argmax())
+            self._fail(self._state.epoch + blown + 1, worst[blown])
+        self._latest = worst[-1]
 
-    def check_weights(self, parameters: Stacked) -> None:
-        if not all_finite(parameters):
-            self._fail(self._epochs, "the weights are no longer finite numbers")
+    def check_ending(self, engine: Engine) -> None:
+        """No loss in the log has seen the weights that the last step left."""
+        stacked, rows = engine.read(engine.job.parameters), self._data.training
+        if not all_finite(stacked.values()):
+            self._fail(self._state.epoch)
+        if self._state.step < _MANY_STEPS:
+            members = ({name: a[m] for name, a in stacked.items()} for m in range(len(rows)))
+            losses = [self.mean_loss(p, own[:_LAST_LOOK_ROWS]) for p, own in zip(members, rows)]
+        else:  # half a step more is cheap, while BLAS's threads would spin into the next job
+            order = np.stack(
+                [np.resize(own[: engine.job.batch], (1, engine.job.batch)) for own in rows]
+            )
+            sums = engine.gradients(*self._source.fetch(order), np.zeros((len(rows), 1), np.uint32))
+            losses = (sums["loss"] / np.maximum(sums["weight"], 1e-30)).ravel().tolist()
+        afterwards = float(np.max(self._data.ranks.gather(losses)))
+        for loss, factor in (self._latest, _BAD_ENDING), (afterwards, _BLOW_UP):
+            if self._exceeds(loss, factor):
+                self._fail(self._state.epoch, loss)
 
-    def check_ending(self, afterwards: float) -> None:
-        """`afterwards` is the mean loss on some rows after the last step."""
-        if self._exceeds(self._latest, _BAD_ENDING):
-            self._fail(self._epochs, self._growth(self._latest))
-        if self._exceeds(afterwards, _BLOW_UP):
-            self._fail(self._epochs, self._growth(afterwards))
+    def mean_loss(self, parameters: dict[str, Host], rows: Host) -> float:
+        """One member's, on rows whose weights count only as present or absent."""
+        chunks, source = self._source.outputs(self._step.network, parameters, rows), self._source
+        totals = (self._total(z, source.y[own], np.sign(source.weights(own))) for z, own in chunks)
+        return sum(totals) / len(rows)
+
+    def _blank_loss(self) -> float:
+        """The mean loss of a network whose outputs are all 0."""
+        y, outputs = self._source.y, self._step.network.sizes[-1]
+        y = y if y.shape[1] == outputs else y[:1]  # every class costs the same
+        parts = np.array_split(y, -(-len(y) * outputs // _CHUNK_CELLS))
+        return sum(
+            self._total(np.zeros((len(p), outputs)), p.astype(float), 1) for p in parts
+        ) / len(y)
+
+    @np.errstate(all="ignore")
+    def _total(self, z: Host, y: Host, weight: Host | float) -> float:
+        losses = self._step.loss.value(z, as_targets(y, z, CPU.xp), CPU.xp)
+        return float((weight * losses).sum(dtype=np.float64))
 
     def _exceeds(self, loss: float, factor: float) -> bool:
-        if loss > factor * self._reference:
-            self._reference = max(self._reference, self._starting_loss())
-        return not loss <= factor * self._reference
+        state = self._state
+        if loss > factor * state.untrained_loss:
+            state.untrained_loss = max(state.untrained_loss, self._starting_loss())
+        return not loss <= factor * state.untrained_loss
 
-    def _growth(self, loss: float) -> str:
-        grew = f"the loss grew from {self._reference:.3g} to {loss:.3g}"
-        return grew if np.isfinite(loss) else _NOT_FINITE
-
-    def _fail(self, epoch: int, symptom: str) -> NoReturn:
-        raise DivergenceError(f"Training diverged in epoch {epoch}: {symptom}. {self._advice}")
-
-
-def mean_losses(totals: dict[str, Host]) -> Host:
-    """(members, epochs) of loss per unit of row weight."""
-    means: Host = totals["loss"].sum(axis=2) / totals["weight"].sum(axis=2)
-    return means
-
-
-def all_finite(parameters: Stacked) -> bool:
-    return all(np.isfinite(array).all() for array in parameters.values())
+    def _fail(self, epoch: int, loss: float = np.nan) -> NoReturn:
+        symptom = "the loss or a weight is no longer a finite number"
+        if np.isfinite(loss):
+            symptom = f"the loss grew from {self._state.untrained_loss:.3g} to {loss:.3g}"
+        error = DivergenceError(f"Training diverged in epoch {epoch}: {symptom}.")
+        error.is_finite = bool(np.isfinite(loss))
+        raise error

@@ -1,84 +1,81 @@
-"""Which rows are held out, and the order in which the rest are trained on."""
+"""The order in which rows are trained on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
+from gpunn.backend.ranks import Ranks
 from gpunn.engines.base import ABSENT
+from gpunn.training.config import Config
 
-_STRATIFIED_ROWS = 10**6  # beyond this, chance keeps classes in proportion
 _RUNS_PER_WINDOW = 1024
+_EPOCH_DRAWS = 2**64 + 0x9E3779B97F4A7C15  # between the starts of epochs, in a member's stream
 
 
-def hold_out(
-    rows: Host, labels: Host | None, fraction: float, members: int, rng: np.random.Generator
-) -> list[Host]:
-    """For each member, equally many of `rows`, overlapping as little as they can.
+def generator(seed: int, purpose: str, member: int, rank: int = 0) -> np.random.Generator:
+    stream = ("start", "order", "dropout").index(purpose)
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, member, rank)))
 
-    Classes keep their proportions, and each keeps at least one row to train on.
-    """
-    count = min(round(fraction * len(rows)), len(rows) - 1)
-    if count <= 0:
-        return [rows[:0]] * members
-    candidates = rng.permutation(rows)
-    if labels is not None:
-        classes = labels[candidates].astype(np.int32)
-        sizes = np.bincount(classes)
-        if len(rows) <= _STRATIFIED_ROWS:
-            # Spread each class evenly along the line, so that any stretch is a fair sample.
-            by_class = np.argsort(classes, kind="stable")
-            ranks = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-            spread = by_class[np.argsort((ranks + 0.5) / np.repeat(sizes, sizes), kind="stable")]
-            candidates, classes = candidates[spread], classes[spread]
-        keepers = np.zeros(len(sizes), np.int32)
-        keepers[classes] = np.arange(len(classes), dtype=np.int32)
-        candidates = np.delete(candidates, keepers[sizes > 0])
-    count = min(count, len(candidates))
-    starts = (member * len(candidates) // members for member in range(members))
-    return [np.sort(candidates.take(np.arange(at, at + count), mode="wrap")) for at in starts]
+
+def in_batches(rows: Sequence[Host], size: int) -> Host:
+    """Each member's rows as they come, as (members, batches, size)."""
+    order = np.full((len(rows), -(-max(1, *map(len, rows)) // size) * size), ABSENT, np.int32)
+    for own, places in zip(rows, order):
+        places[: len(own)] = own
+    return order.reshape(len(rows), -1, size)
+
+
+class Batches(NamedTuple):
+    steps: int  # in an epoch
+    size: int  # of this process's part of a batch
+    first_position: int  # where that part starts
+
+    @classmethod
+    def of(cls, rows: int, batch_size: int, ranks: Ranks) -> "Batches":
+        counts = ranks.gather(rows)
+        steps = -(-sum(counts) // batch_size)
+        sizes = [-(-count // steps) for count in counts]
+        size = sizes[ranks.rank] if ranks.size > 1 else min(batch_size, rows)
+        return cls(steps, size, sum(sizes[: ranks.rank]))
 
 
 class RowOrder:
-    """Deals each member's rows into `steps` batches an epoch.
+    """Deals each member's rows into batches. An epoch's order follows from its number alone.
 
     With `run_length`, runs of that many neighbouring rows are shuffled, and then the rows within
     windows of many runs: a file is read in long pieces, yet each batch is drawn from all over it.
-    With `evenly`, batches differ in size by one at most, instead of only the last being short.
     """
 
     def __init__(
-        self,
-        rows: Sequence[Host],
-        steps: int,
-        batch: int,
-        generators: Sequence[np.random.Generator] | None,
-        *,
-        run_length: int = 1,
-        evenly: bool = False,
+        self, config: Config, rows: list[Host], batches: Batches, ranks: Ranks, run_length: int
     ) -> None:
-        self._rows, self._steps, self._batch = rows, steps, batch
-        # Order within a single batch changes nothing but rounding.
-        self._generators = generators if steps > 1 else None
-        self._run_length = run_length
-        self._places: Host | slice = slice(0, len(rows[0]))
-        if evenly:
-            sizes = np.diff(np.arange(steps + 1) * len(rows[0]) // steps)
-            self._places = (np.arange(batch) < sizes[:, None]).ravel()
+        self._rows, self._batches, self._run_length = rows, batches, run_length
+        self._is_even = ranks.size > 1  # or else only the last batch is short
+        self.rows_for: Callable[[int, int], Host] = lambda member, epoch: rows[member]
+        if config.shuffle and batches.steps > 1:  # order within one batch changes only rounding
+            generators = [generator(config.seed, "order", m, ranks.rank) for m in range(len(rows))]
+            self._streams = [(rng, rng.bit_generator.state) for rng in generators]
+            self.rows_for = self._shuffled
 
-    def __call__(self, epochs: int) -> Host:
-        """The next epochs, as (members, epochs * steps, batch)."""
-        members, is_one_batch = len(self._rows), self._steps == 1
-        distinct = 1 if is_one_batch else epochs
-        order = np.full((members, distinct, self._steps * self._batch), ABSENT, np.int32)
+    def deal(self, first: int, epochs: int) -> Host:
+        """Some epochs, as (members, epochs * steps, batch)."""
+        members, (steps, size, _) = len(self._rows), self._batches
+        order = np.full((members, 1 if steps == 1 else epochs, steps * size), ABSENT, np.int32)
         for member, rows in enumerate(self._rows):
-            for epoch in order[member]:
-                rng = self._generators and self._generators[member]
-                epoch[self._places] = self._shuffled(rows, rng) if rng else rows
-        order = order.reshape(members, -1, self._batch)
-        return np.broadcast_to(order, (members, epochs * self._steps, self._batch))
+            places: Host | slice = slice(0, len(rows))
+            if self._is_even:
+                sizes = np.diff(np.arange(steps + 1) * len(rows) // steps)
+                places = (np.arange(size) < sizes[:, None]).ravel()
+            for epoch, own in enumerate(order[member], first):
+                own[places] = self.rows_for(member, epoch)
+        return np.broadcast_to(order.reshape(members, -1, size), (members, epochs * steps, size))
 
-    def _shuffled(self, rows: Host, rng: np.random.Generator) -> Host:
+    def _shuffled(self, member: int, epoch: int) -> Host:
+        rows, (rng, start) = self._rows[member], self._streams[member]
+        rng.bit_generator.state = start
+        rng.bit_generator.advance(epoch * _EPOCH_DRAWS)  # type: ignore[attr-defined]
         if self._run_length == 1:
             # Twice as fast as rng.permutation, which shows beside a small network's epoch.
             places = rng.choice(len(rows), len(rows), replace=False)

@@ -1,155 +1,83 @@
-"""What a dataset and options come to: shapes, a device, a start, and an order of rows."""
+"""Where and how a run is carried out: its network, its device, and an engine with its job."""
 
 import os
 import platform
-from itertools import pairwise
 from typing import Any
 
-import numpy as np
-
-from gpunn import devices
-from gpunn.arrays import Host, adopt, device_of, to_host
-from gpunn.engines.base import Engine, Job
+from gpunn.backend.device import CPU, Device, device_of
+from gpunn.backend.selection import gpu_count, select
+from gpunn.engines.base import Job, Stacked
 from gpunn.engines.choose import Cost, start_engine
-from gpunn.errors import InputError
-from gpunn.network.passes import Network, as_parameters
+from gpunn.engines.summing import SummingEngine
+from gpunn.engines.threads import default_threads
+from gpunn.network.epoch import AVERAGE, EpochEnd
+from gpunn.network.network import perceptron
 from gpunn.network.step import TrainingStep
-from gpunn.tables.intake import is_mapped
-from gpunn.training.dataset import Dataset, Examples
-from gpunn.training.divergence import DivergenceWatch
-from gpunn.training.loop import Course
-from gpunn.training.options import Options
-from gpunn.training.order import RowOrder
-from gpunn.training.safeguards import watch_over
-from gpunn.training.source import BLOCK_BYTES, Source
-from gpunn.training.team import Team
-
-_RUN_BYTES = 2**15  # a large file is read in pieces of this size
+from gpunn.training.config import Config
+from gpunn.training.dataset import Dataset
+from gpunn.training.order import Batches
+from gpunn.training.source import Source
 
 
 class Plan:
-    def __init__(self, data: Dataset, options: Options, team: Team) -> None:
-        self.data, self.options, self.team = data, options, team
-        recipe = data.recipe
-        self.rows = data.training_rows()
-        counts = team.gather(len(self.rows[0]))
-        self.steps = -(-sum(counts) // recipe.batch_size)
-        batches = [-(-count // self.steps) for count in counts]
-        self._batch = batches[team.rank] if team.size > 1 else min(recipe.batch_size, counts[0])
-        self._first_position = sum(batches[: team.rank])
-        self._may_be_empty = max(counts) < self.steps
-        self._sizes = (data.encoding.width, *recipe.hidden, data.outputs)
-        self.cost = Cost(self._sizes, max(team.gather(self._batch)), options.members)
+    def __init__(self, config: Config, data: Dataset) -> None:
+        self.config, self.data, ranks = config, data, data.ranks
+        sizes = data.encoding.width, *config.hidden, config.outputs
+        self.network = (
+            config.start.fitted.network
+            if config.start
+            else perceptron(sizes, config.activation, **config.layout)
+        )
+        self.batches = batches = Batches.of(max(map(len, data.training)), config.batch_size, ranks)
+        self.validates = any(ranks.gather(len(data.held[0])))
+        self.judged = AVERAGE if config.averaging < 1 else ""
+        self._cost = Cost(self.network.sizes, max(ranks.gather(batches.size)), config.members)
         self.device, self.threads = self._choose_device()
-        self.step = self._training_step()
-        self.cost.require_memory(data.examples.y.itemsize, self.device)
-
-    def _choose_device(self) -> tuple[str, int | None]:
-        options, team = self.options, self.team
-        device, threads, home = (
-            options.device,
-            options.threads,
-            device_of(self.data.examples.table),
+        self._cost.require_memory(data.examples.y.itemsize, self.device)
+        self.source, weight = (
+            Source(data.examples, data.encoding, self.device),
+            data.examples.weight,
         )
-        worth = self.cost.repays_a_gpu(self.data.recipe.epochs * self.steps)
-        follows_data = device in ("auto", "cuda") and home != devices.CPU
-        chosen = devices.select(
-            home if follows_data else device, fallback=options.fallback, worth_a_gpu=worth
-        )
-        if team.size > 1:  # ranks on one machine share out its cards and its cores
-            hosts = team.gather(platform.node())
-            if chosen != devices.CPU and ":" not in device and not follows_data:
-                neighbours_before = hosts[: team.rank].count(hosts[team.rank])
-                chosen = devices.select(f"cuda:{neighbours_before % devices.gpu_count()}")
-            fair_share = (os.cpu_count() or 1) // hosts.count(hosts[team.rank])
-            threads = threads or max(1, min(devices.default_threads(), fair_share))
-        return chosen, threads
-
-    def source(self, examples: Examples) -> Source:
-        encoding = self.data.encoding
-        return Source(examples.table, encoding, examples.y, examples.weight, self.device)
-
-    def _generator(self, purpose: str, member: int, rank: int = 0) -> np.random.Generator:
-        stream = ("start", "order", "dropout").index(purpose)
-        key = np.random.SeedSequence(self.options.seed, spawn_key=(stream, member, rank))
-        return np.random.default_rng(key)
-
-    def _training_step(self) -> TrainingStep:
-        data, recipe = self.data, self.data.recipe
-        return TrainingStep(
-            Network(recipe.activation, len(self._sizes) - 1),
-            data.loss,
-            recipe.optimizer,
-            dropout=recipe.dropout,
-            weight_decay=recipe.weight_decay,
-            summed=recipe.is_classic,
-            least_weight=1.0,
-            rate_ratios=recipe.rate_ratios(self._sizes),
-            may_be_empty=self._may_be_empty,
-            first_position=self._first_position,
+        self.step = TrainingStep(
+            self.network,
+            config.loss,
+            config.optimizer,
+            config.sums_loss,
+            config.least_weight,
+            may_be_empty=not (config.least_weight or weight is None or weight.all()),
+            first_position=batches.first_position,
         )
 
-    def engine(self) -> Engine:
-        repays = self.cost.repays_compiling(self.data.recipe.epochs * self.steps, self.device)
-        engine = start_engine(self._job(), self.options.engine, self.device, self.threads, repays)
-        return self.team.join(engine)
-
-    def _job(self) -> Job:
-        data, options, recipe, step = self.data, self.options, self.data.recipe, self.step
-        starts = [as_parameters(self._start(member)) for member in range(options.members)]
-        parameters = {n: np.stack([s[n] for s in starts], dtype=options.dtype) for n in starts[0]}
-        if recipe.is_tabular:
-            parameters["scale"] = np.ones((options.members, 1, self._sizes[0]), options.dtype)
-        state = step.start(parameters, np)
-        return Job(step, parameters, state, self._batch, self._sizes[0], data.examples.y.shape[1])
-
-    def _start(self, member: int) -> list[tuple[Host, Host]]:
-        shapes = list(pairwise(self._sizes))
-        if self.options.weights is not None:
-            return _given_layers(self.options.weights, shapes)
-        rng, draw = self._generator("start", member), self.data.recipe.start
-        return [draw(rng, *shape, depth == len(shapes)) for depth, shape in enumerate(shapes, 1)]
-
-    def course(self, epochs: int, engine: Engine) -> Course:
-        recipe, options, table = self.data.recipe, self.options, self.data.examples.table
-        members, total = range(options.members), recipe.epochs * self.steps
-        generators = [self._generator("order", member, self.team.rank) for member in members]
-        is_large_file = is_mapped(table) and table.nbytes > 8 * BLOCK_BYTES
-        order = RowOrder(
-            self.rows,
-            self.steps,
-            self._batch,
-            generators if options.shuffle else None,
-            run_length=max(1, _RUN_BYTES // table[0].nbytes) if is_large_file else 1,
-            evenly=self.team.size > 1,
+    def start_engine(self, variables: Stacked) -> tuple[Any, int]:
+        """The engine, and how many steps to give it at a time."""
+        config, data, device = self.config, self.data, self.device
+        parameters = {p.name: variables[p.name] for p in self.network.parameters}
+        ending = EpochEnd(self.network, config.loss, data.targets.task, self.judged)
+        job = Job(
+            self.step,
+            parameters,
+            {name: array for name, array in variables.items() if name not in parameters},
+            self.batches.size,
+            data.encoding.width,
+            data.examples.y.shape[1],
+            ending.evaluate if self.validates else None,
+            {"keep_best": ending.keep_best} | ({"average": ending.average} if self.judged else {}),
         )
+        repays = self._cost.repays_compiling(config.epochs * self.batches.steps, device)
+        engine = start_engine(job, config.engine, device, self.threads, repays)
+        shape = config.members, self._cost.steps_per_call(engine.name, device), self.batches.size
+        steps = min(data.ranks.gather(self.source.steps_at_a_time(shape)))
+        return (engine if data.ranks.size == 1 else SummingEngine(engine, data.ranks)), steps
 
-        def rates(steps: Host) -> Host:
-            return np.asarray(recipe.learning_rate * recipe.schedule.factor(steps / total, np))
-
-        seeds = np.zeros(options.members, np.uint32)
-        if recipe.dropout:
-            seeds[:] = [self._generator("dropout", member).integers(2**32) for member in members]
-        per_call = min(self.team.gather(self.cost.steps_per_call(engine.name, self.device)))
-        return Course(epochs, self.steps, order, rates, seeds, per_call)
-
-    def watch(self, engine: Engine, source: Source) -> DivergenceWatch:
-        data = self.data
-        advice = f"Lower learning_rate, which was {data.recipe.learning_rate:g}"
-        advice += "." if data.recipe.is_tabular else ", or scale the inputs and targets."
-        start = engine.job.parameters
-        return watch_over(self.step, start, source, self.rows[0], advice, self.team)
-
-
-def _given_layers(given: Any, shapes: list[tuple[int, int]]) -> list[tuple[Host, Host]]:
-    try:
-        layers = [tuple(to_host(adopt(a)).astype(np.float64) for a in layer) for layer in given]
-        found = [(weights.shape, bias.shape) for weights, bias in layers]
-    except (TypeError, ValueError) as error:
-        raise InputError(f"weights must be a list of (W, b) pairs of arrays: {error}") from None
-    wanted = [(shape, shape[1:]) for shape in shapes]
-    if found != wanted:
-        raise InputError(f"weights have shapes {found}, but this network and data need {wanted}.")
-    if not all(np.isfinite(array).all() for layer in layers for array in layer):
-        raise InputError("weights must all be finite numbers.")
-    return [(weights, bias) for weights, bias in layers]
+    def _choose_device(self) -> tuple[Device, int | None]:
+        config, ranks, home = self.config, self.data.ranks, device_of(self.data.examples.table)
+        wanted = str(home) if config.device in ("auto", "cuda") and home != CPU else config.device
+        worth = self._cost.repays_a_gpu(config.epochs * self.batches.steps)
+        device = select(wanted, fallback=config.fallback, worth_a_gpu=worth)
+        if ranks.size == 1:
+            return device, config.threads
+        hosts = ranks.gather(platform.node())  # ranks on one machine share its cards and its cores
+        if device != CPU and ":" not in wanted:
+            device = select(f"cuda:{hosts[: ranks.rank].count(platform.node()) % gpu_count()}")
+        fair_share = (os.cpu_count() or 1) // hosts.count(platform.node())
+        return device, config.threads or max(1, min(default_threads(), fair_share))

@@ -1,27 +1,36 @@
-"""Making a request to stop, such as a scheduler's SIGTERM, an exception that can carry a model."""
+"""Requests to stop, such as Ctrl-C or a scheduler's SIGTERM, as exceptions that carry a model."""
 
 import contextlib
 import signal
 import threading
-from collections.abc import Iterator
-from typing import NoReturn
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
 
-_REQUESTS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_REQUESTS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+
+
+def raise_for(number: int, frame: object = None) -> NoReturn:
+    raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 
 
 @contextlib.contextmanager
-def termination_raised() -> Iterator[None]:
-    """A signal that would kill the process raises SystemExit. The program's own handlers stay."""
+def handled(handler: Callable[[int, Any], None] = raise_for) -> Iterator[None]:
+    """Take over the signals that would end the process. The program's own handlers stay."""
     is_main = threading.current_thread() is threading.main_thread()
-    taken = [s for s in _REQUESTS if is_main and signal.getsignal(s) == signal.SIG_DFL]
+    usual = signal.SIG_DFL, signal.default_int_handler, raise_for
+    taken = {s: old for s in _REQUESTS if is_main and (old := signal.getsignal(s)) in usual}
     for number in taken:
-        signal.signal(number, _exit)
+        signal.signal(number, handler)
     try:
         yield
     finally:
-        for number in taken:
-            signal.signal(number, signal.SIG_DFL)
+        for number, old in taken.items():
+            signal.signal(number, old)
 
 
-def _exit(number: int, frame: object) -> NoReturn:
-    raise SystemExit(128 + number)
+@contextlib.contextmanager
+def deferred() -> Iterator[list[int]]:
+    """The first signal only goes on this list, to be acted on between steps. A second raises."""
+    pending: list[int] = []
+    with handled(lambda number, _: raise_for(number) if pending else pending.append(number)):
+        yield pending

@@ -1,17 +1,22 @@
 """Where an engine's rows come from: one block for the whole run, or a block for each call."""
 
 import sys
+from collections.abc import Iterator
 
 import numpy as np
 
-from gpunn import devices
-from gpunn.arrays import Host, beside, device_of, is_sparse, to_device
+from gpunn.backend.arrays import is_sparse
+from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.engines.base import ABSENT, Block
+from gpunn.engines.choose import choose_forward
 from gpunn.interface import Array
+from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
-from gpunn.tables.intake import Table, is_mapped, take_rows
+from gpunn.tables.intake import is_mapped, take_rows
+from gpunn.training.dataset import Examples
 
 BLOCK_BYTES = 2**25
+_LARGE_FILE_BYTES, _RUN_BYTES = 2**28, 2**15  # such a file is read in pieces of this size
 _SMALL_BYTES = 2**22  # less than a block, so holding it whole costs nothing
 _EXPANDED_BYTES = 2**28  # one-hot columns may swell a table to this, or else to twice its size
 
@@ -19,34 +24,35 @@ _EXPANDED_BYTES = 2**28  # one-hot columns may swell a table to this, or else to
 class Source:
     """Encoded rows on `device`. Streaming them gives the same results as holding them."""
 
-    def __init__(
-        self, table: Table, encoding: Encoding, y: Host, weight: Host | None, device: str
-    ) -> None:
-        self.y, self.weight, self.device = y, weight, device
-        self._table = table = beside(table, device)
+    def __init__(self, examples: Examples, encoding: Encoding, device: Device) -> None:
+        self.y, self.weight, self.device = examples.y, examples.weight, device
+        self._table = table = device.beside(examples.table)
+        is_large_file = is_mapped(table) and table.nbytes > _LARGE_FILE_BYTES
+        self.run_length = max(1, _RUN_BYTES // table[0].nbytes) if is_large_file else 1
         self._encoding = encoding
-        row_bytes = (encoding.width + y.shape[1]) * y.itemsize
-        size = len(y) * row_bytes
+        row_bytes = (encoding.width + self.y.shape[1]) * self.y.itemsize
+        size = len(self.y) * row_bytes
         self._encoded: Array = None
         if is_mapped(table) or is_sparse(table):
             holds = size <= _SMALL_BYTES
         else:
             holds = size <= _EXPANDED_BYTES or encoding.width <= 2 * table.shape[1]
-        with devices.using(device_of(table)):
+        with device_of(table).current():
             if holds:
                 self._encoded = encoding.whole(table)
             elif not is_sparse(table) or not np.isfinite(table.data).all():
                 encoding.check(table)
 
-        room = sys.maxsize if device == devices.CPU else devices.free_bytes(device) // 2
+        room = sys.maxsize if device == CPU else device.free_bytes() // 2
         self._resident: Block | None = None
         if holds and (size <= room or device_of(table) == device):
             self._resident = self._block(self._encoded, slice(None))
         self.block_rows = max(1, min(BLOCK_BYTES, room // 2) // row_bytes)
 
-    @property
-    def is_streamed(self) -> bool:
-        return self._resident is None
+    def steps_at_a_time(self, shape: tuple[int, ...]) -> int:
+        """How much of an order of this shape, (members, steps, batch), to fetch at once."""
+        members, steps, batch = shape
+        return steps if self._resident else max(1, min(steps, self.block_rows // (members * batch)))
 
     def fetch(self, order: Host) -> tuple[Block, Host]:
         """A block that has the rows of `order`, and `order` as it applies to that block."""
@@ -61,11 +67,23 @@ class Source:
         if self._resident:
             return take_rows(self._resident.x, rows)
         if self._encoded is not None:
-            return to_device(take_rows(self._encoded, rows), self.device)
+            return self.device.put(take_rows(self._encoded, rows))
         x = np.empty((len(rows), self._encoding.width), self.y.dtype)
         for part in self._encoding.chunks(self._table, len(rows)):
-            x[part] = to_device(self._encoding.rows(self._table, rows[part]), devices.CPU)
-        return to_device(x, self.device)
+            x[part] = CPU.put(self._encoding.rows(self._table, rows[part]))
+        return self.device.put(x)
+
+    def outputs(
+        self, network: Network, parameters: dict[str, Host], rows: Host
+    ) -> Iterator[tuple[Host, Host]]:
+        """One member's raw outputs on the host, with their rows, a block at a time."""
+        own = {name: self.device.put(array) for name, array in parameters.items()}
+        forward = choose_forward(network.outputs, own, (len(rows), network.sizes[0]), self.device)
+        size = max(1, min(self.block_rows, BLOCK_BYTES // 8 // network.sizes[-1]))
+        for part in np.split(rows, range(size, len(rows), size)):
+            with np.errstate(all="ignore"):
+                z = to_host(forward(own, self.inputs(part)))
+            yield z, part
 
     def weights(self, rows: Host | slice) -> Host:
         if self.weight is None:
@@ -73,4 +91,4 @@ class Source:
         return self.weight[rows, None]
 
     def _block(self, x: Array, rows: Host | slice) -> Block:
-        return Block(*(to_device(a, self.device) for a in (x, self.y[rows], self.weights(rows))))
+        return Block(*(self.device.put(a) for a in (x, self.y[rows], self.weights(rows))))

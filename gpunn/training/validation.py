@@ -1,113 +1,99 @@
 """Scoring each member on its held-out rows."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
-from gpunn.arrays import Host, to_device, to_host
-from gpunn.engines.base import Stacked
-from gpunn.engines.choose import choose_forward
-from gpunn.interface import Forward
-from gpunn.network.losses import LINKS, BinaryCrossEntropy, CrossEntropy, Loss
-from gpunn.tables.tasks import Task
-from gpunn.training.divergence import total_loss
+from gpunn.backend.device import CPU, Host
+from gpunn.engines.base import Engine
+from gpunn.network import metrics
+from gpunn.network.epoch import BEST, TEMPERATURES
+from gpunn.network.losses import predictions
+from gpunn.network.step import as_targets
+from gpunn.training.config import Config
+from gpunn.training.dataset import Dataset
+from gpunn.training.order import in_batches
+from gpunn.training.plan import Plan
 from gpunn.training.source import Source
-from gpunn.training.team import Team
+from gpunn.training.state import TEMPERATURE_GRID
 
-TEMPERATURES = 2 ** (np.arange(-2, 5) / 2)
-_FINER = 2 ** (np.arange(-8, 9) / 8)
-_CHUNK_CELLS = 2**19
-_CALL_ROWS = 2000  # what a small eager call costs, once BLAS has woken its threads beside ours
-
-
-class HeldOut:
-    """The raw outputs of each member on its own rows of a source."""
-
-    def __init__(
-        self,
-        forward: Forward,
-        parameters: Stacked,
-        source: Source,
-        rows: list[Host],
-        *,
-        epochs: int,
-        may_compile: bool = False,
-        threads: int | None = None,
-    ) -> None:
-        self.rows, self._source = rows, source
-        self.y = [source.y[own] for own in rows]
-        self.weight = [source.weights(own) for own in rows]
-        self._forward = choose_forward(
-            forward,
-            {name: array[0] for name, array in parameters.items()},
-            epochs * sum(max(len(own), _CALL_ROWS) for own in rows),
-            source.device,
-            may_compile=may_compile,
-            threads=threads,
-        )
-
-    def outputs(self, parameters: Stacked, member: int) -> Host:
-        return np.concatenate([z for z, _, _ in self.chunks(parameters, member)])
-
-    def chunks(self, parameters: Stacked, member: int) -> Iterator[tuple[Host, Host, Host]]:
-        """Outputs, targets and weights, for a few rows at a time."""
-        source, rows = self._source, self.rows[member]
-        own = {name: to_device(array[member], source.device) for name, array in parameters.items()}
-        widest = max(array.shape[1] for array in own.values())
-        size = max(1, min(source.block_rows, _CHUNK_CELLS * 8 // widest))
-        for start in range(0, max(1, len(rows)), size):
-            part = slice(start, start + size)
-            with np.errstate(all="ignore"):
-                z = to_host(self._forward(own, source.inputs(rows[part])))
-            yield z, self.y[member][part], self.weight[member][part]
+# A score to minimise, from all of a member's held-out raw outputs, targets and weights.
+Judge: TypeAlias = Callable[[Host, Host, Host], float]
+_FINER = 2 ** (np.arange(-3, 4) / 6)
 
 
-@dataclass(frozen=True)
-class Scores:
-    loss: Host  # per member, as are the rest
-    error: Host  # the share of wrong labels, or the root mean squared error
-    temperature: Host  # at which the loss was taken
+def judge_for(config: Config, data: Dataset) -> Judge | None:
+    """None for a metric that is a sum over rows, which the engine computes."""
+    targets, metric = data.targets, config.metric
+
+    def judge(z: Host, y: Host, weight: Host) -> float:
+        p = predictions(z.astype(np.float64), config.loss.link, targets.task, CPU.xp)
+        y = as_targets(y.astype(np.float64), p, CPU.xp)
+        if callable(metric):
+            predicted = targets.decode(p) if targets.task == "regression" else p
+            return float(metric(targets.decode(y), predicted))
+        if metric == "auc":
+            return 1 - metrics.auc(p, y, weight.astype(np.float64), CPU.xp)
+        return metrics.balanced_error(p, y, weight, CPU.xp)
+
+    return judge if callable(metric) or metric in ("auc", "balanced_error") else None
 
 
-@np.errstate(all="ignore")
-def score(
-    held: HeldOut, loss: Loss, task: Task, temperatures: Host, team: Team, parameters: Stacked
-) -> Scores:
-    sums = np.zeros((len(held.rows), len(temperatures) + 2))
-    for member, own in enumerate(sums):
-        for z, y, weight in held.chunks(parameters, member):
-            own[2:] += [total_loss(loss, z / t, y, weight) for t in temperatures.tolist()]
-            own[:2] += weight.sum(), (weight * _errors(z, y, loss, task)).sum()
-    sums = team.sum(sums)
-    errors, losses = sums[:, 1] / sums[:, 0], sums[:, 2:] / sums[:, :1]
-    errors = np.sqrt(errors) if task == "regression" else errors
-    return Scores(losses.min(axis=1), errors, temperatures[losses.argmin(axis=1)])
+class Validation:
+    def __init__(self, plan: Plan, engine: Engine) -> None:
+        config, data = plan.config, plan.data
+        self._config, self._data, self._plan, self._engine = config, data, plan, engine
+        self._source = Source(data.pair, data.encoding, plan.device) if data.pair else plan.source
+        self._order = in_batches(data.held, plan.batches.size)
+        self.judge = judge_for(config, data)
+
+    def scores(self) -> tuple[dict[str, Host], Host]:
+        """Each member's figures for the history, and the temperature of its lowest loss."""
+        means, temperature = self._means(), np.ones(len(self._order))
+        if self._config.calibrates:
+            means["loss"], temperature = _lowest(means, TEMPERATURE_GRID)
+        if "squared_error" in means:
+            means["error"] = means["rmse"] = np.sqrt(means["squared_error"])
+        scores = {"validation_loss": means["loss"], "validation_error": means["error"]}
+        if self.judge:
+            scores["validation_metric"] = self._judged(self.judge, temperature)
+        elif self._config.metric != "loss":
+            scores["validation_metric"] = means[self._config.metric]
+        return scores, temperature
+
+    def calibrate(self) -> Host:
+        """Each best member's temperature, refined. The engine can train no further after this."""
+        engine, names = self._engine, list(self._engine.job.parameters)
+        best = engine.read(BEST + name for name in names)
+        # A little doubt is left, or a few rows that are all right would ask for certainty.
+        rows = self._data.ranks.sum(np.array([len(own) for own in self._data.held], float))
+        engine.write({self._plan.judged + name: best[BEST + name] for name in names})
+        engine.write({"doubt": 1 / (rows[:, None, None] + 1)})
+        finer = _lowest(self._means(), TEMPERATURE_GRID)[1][:, None] * _FINER
+        engine.write(dict(zip(TEMPERATURES, finer.T[:, :, None, None])))
+        return _lowest(self._means(), finer)[1]
+
+    def _means(self) -> dict[str, Host]:
+        steps, totals = self._source.steps_at_a_time(self._order.shape), {}  # type: ignore[var-annotated]
+        for start in range(0, self._order.shape[1], steps):
+            part = self._engine.evaluate(*self._source.fetch(self._order[:, start : start + steps]))
+            totals = {name: totals.get(name, 0) + total for name, total in part.items()}
+        totals = self._data.ranks.sum_each(totals)
+        return {name: total / totals["weight"] for name, total in totals.items()}
+
+    def _judged(self, judge: Judge, temperatures: Host) -> Host:
+        names, prefix, source = self._engine.job.parameters, self._plan.judged, self._source
+        stacked, scores = self._engine.read(prefix + name for name in names), []
+        for member, rows in enumerate(self._data.held):
+            parameters = {name: stacked[prefix + name][member] for name in names}
+            z = np.concatenate([z for z, _ in source.outputs(self._plan.network, parameters, rows)])
+            own = z / float(temperatures[member]), source.y[rows], source.weights(rows)
+            scores.append(judge(*map(np.concatenate, zip(*self._data.ranks.gather(own)))))
+        return np.array(scores)
 
 
-def refined_temperature(
-    held: HeldOut, member: int, parameters: Stacked, loss: Loss, near: float, team: Team
-) -> float:
-    """The temperature near this one at which a member's probabilities fit held-out rows best."""
-    # A little doubt is left, or a few rows that are all right would ask for certainty.
-    doubt = 1 / (sum(team.gather(len(held.rows[member]))) + 1)
-    log_loss = CrossEntropy() if loss.link == "softmax" else BinaryCrossEntropy()
-    temperatures, totals = near * _FINER, np.zeros(len(_FINER))
-    for z, y, weight in held.chunks(parameters, member):
-        unsure = np.full_like(z, 1 / z.shape[1] if loss.link == "softmax" else 0.5)
-        for index, t in enumerate(temperatures.tolist()):
-            totals[index] += total_loss(loss, z / t, y, weight)
-            totals[index] += doubt * total_loss(log_loss, z / t, unsure, weight)
-    return float(temperatures[team.sum(totals).argmin()])
-
-
-def _errors(z: Host, y: Host, loss: Loss, task: Task) -> Host:
-    wrong: Host
-    if task == "regression":
-        wrong = (LINKS[loss.link](z, np) - y) ** 2
-    elif task == "classification" and z.shape[1] > 1:
-        wrong = z.argmax(axis=1, keepdims=True) != y
-    else:
-        wrong = (LINKS[loss.link](z, np) > 0.5) != y
-    errors: Host = wrong.mean(axis=1, keepdims=True)
-    return errors
+def _lowest(means: dict[str, Host], temperatures: Host) -> tuple[Host, Host]:
+    losses = np.stack([means[f"loss{index}"] for index in range(len(TEMPERATURES))], axis=1)
+    members, lowest = np.arange(len(losses)), losses.argmin(axis=1)
+    return losses[members, lowest], np.broadcast_to(temperatures, losses.shape)[members, lowest]

@@ -77,14 +77,14 @@ def test_a_mistake_is_one_message_and_costs_no_training(run, tmp_path, words, me
 def test_ctrl_c_saves_the_best_model_so_far(run, monkeypatch, tmp_path, output):
     steps = iter(range(20, -1, -1))
 
-    def advance(self, count):
+    def advance(self, *figures):
         if not next(steps):
             raise KeyboardInterrupt
 
     monkeypatch.setattr("gpunn.training.progress.Progress.advance", advance)
     assert run("train", IRIS, "--target", "species", *output, *QUICK)[0] == 130
     (saved,) = tmp_path.iterdir()
-    assert len(gpunn.load(saved).history["loss"]) == 20
+    assert len(gpunn.load(saved).history["loss"]) == 21
 
 
 def test_names_and_labels_stay_text(run, tmp_path):

@@ -144,7 +144,7 @@ def test_output_is_utf8_whatever_the_console(learn):
 
 def test_the_fallback_variable_takes_words_and_refuses_nonsense(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    monkeypatch.setattr("gpunn.devices._warn_once", lambda message: None)
+    monkeypatch.setattr("gpunn.backend.selection._warn_once", lambda message: None)
     for value, status, text in ("True", 0, "on cpu"), ("no", 1, "Cannot use"), ("2", 1, "nothing"):
         monkeypatch.setenv("GPUNN_CPU_FALLBACK", value)
         found = run("train", *IRIS, "--device", "cuda")
@@ -153,7 +153,7 @@ def test_the_fallback_variable_takes_words_and_refuses_nonsense(run, monkeypatch
 
 def test_sigterm_saves_the_best_model_so_far(run, monkeypatch):
     steps = iter(range(200, -1, -1))
-    advance = lambda self, count: next(steps) > 140 or os.kill(os.getpid(), signal.SIGTERM)  # noqa: E731
+    advance = lambda self, *figures: next(steps) > 140 or os.kill(os.getpid(), signal.SIGTERM)  # noqa: E731
     monkeypatch.setattr("gpunn.training.progress.Progress.advance", advance)
     assert run("train", *IRIS)[0] == 143
     assert "accuracy 0.9" in run("evaluate", "m", IRIS[0])[1]
@@ -161,8 +161,20 @@ def test_sigterm_saves_the_best_model_so_far(run, monkeypatch):
 
 def test_a_final_save_that_fails_goes_elsewhere(run, monkeypatch):
     Path("out").mkdir()
-    remove = lambda self, count: Path("out").exists() and Path("out").rmdir()  # noqa: E731
+    remove = lambda self, *figures: Path("out").exists() and Path("out").rmdir()  # noqa: E731
     monkeypatch.setattr("gpunn.training.progress.Progress.advance", remove)
     status, out, err = run("train", *IRIS, "--output", "out/m")
     assert status == 1 and "Cannot write out/m" in err and "accuracy" in out
     assert "accuracy 0.9" in run("evaluate", re.search(r"model to (\S+)", err)[1], IRIS[0])[1]
+
+
+def test_start_checkpoint_and_metric(run):
+    assert run("train", *IRIS, "--checkpoint", "run", "--metric", "auc")[0] == 0
+    assert "validation_metric" in gpunn.load("m").history
+    assert "differs in its metric" in run("train", *IRIS, "--checkpoint", "run")[2]
+    frame = pd.read_csv(IRIS[0])
+    frame[frame["species"] != frame["species"][0]].iloc[:, ::-1].to_csv("more.csv", index=False)
+    words = ["more.csv", "--target", "species", "--start", "m", "--output", "n", "--epochs", "2"]
+    assert run("train", *words)[0] == 0
+    old, new = (gpunn.load(name).predict_proba(frame) for name in "mn")
+    assert 0 < abs(new - old).mean() < 0.05

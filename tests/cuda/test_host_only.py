@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import gpunn
-from gpunn import devices
+from gpunn.backend import device as backend
 from gpunn.engines.cuda import program
 from gpunn.engines.cuda.engine import CudaEngine
 from gpunn.sklearn import MLPClassifier
@@ -25,9 +25,9 @@ def forget_which_programs_were_checked():
 def test_a_step_is_seven_launches_with_no_host_between_steps(machine, members, monkeypatch):
     take_steps, counted = CudaEngine._take_steps, []
 
-    def counting(engine, steps):
+    def counting(engine, program, steps):
         start = len(machine.events)
-        take_steps(engine, steps)
+        take_steps(engine, program, steps)
         counted.append((steps, machine.events[start:]))
 
     monkeypatch.setattr(CudaEngine, "_take_steps", counting)
@@ -41,7 +41,7 @@ def test_data_goes_up_once_and_device_data_never_comes_down(machine):
     X = X.astype("float32")
     gpunn.train(X, y, engine="eager", **SMALL)
     assert machine.events.count(("upload", X.nbytes)) == 1
-    on_device = devices.cupy().asarray(X)
+    on_device = backend.cupy().asarray(X)
     machine.events.clear()
     gpunn.train(on_device, y, engine="eager", **SMALL | {"recipe": "tabular"}).predict(on_device)
     assert (
@@ -93,7 +93,7 @@ def test_running_out_of_memory_is_clear_and_frees_everything(machine):
 @pytest.mark.parametrize("engine", ["eager", "compiled"])
 def test_another_gpu_can_be_chosen(machine, engine):
     X, y = blobs()
-    on_first = devices.cupy().asarray(X)
+    on_first = backend.cupy().asarray(X)
     model = gpunn.train(on_first, y, engine=engine, **SMALL | {"device": "cuda:1"})
     assert (model.device, machine.current_device) == ("cuda:1", 0)
     assert model.predict(on_first).device.id == 0
@@ -121,7 +121,7 @@ def test_auto_takes_the_gpu_only_for_a_job_that_gains(machine):
 
 def test_another_librarys_cuda_array_comes_in_through_dlpack():
     class Foreign:
-        exported = devices.cupy().asarray(blobs()[0])
+        exported = backend.cupy().asarray(blobs()[0])
 
         def __array_namespace__(self): ...
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpunn
-from gpunn import devices
+from gpunn.backend import device as backend
 from gpunn.engines.cuda import program, tasks
 from gpunn.training import source
 from tests.helpers import ROOT, Snake, assert_same_training, blobs, curve, flat, targets_for
@@ -28,7 +28,7 @@ def cupy(request):
     if request.param != "gpu":
         request.getfixturevalue("machine").descending = request.param == "descending"
     program.generate.cache_clear()
-    return devices.cupy()
+    return backend.cupy()
 
 
 def assert_matches_cpu(X, y, engine="compiled", **options):
@@ -93,7 +93,7 @@ def test_streaming_gives_the_same_bits_as_resident_data(cupy, engine, monkeypatc
         return gpunn.train(*blobs(280), device="cuda", engine=engine, validation=0.2, **SMALL)
 
     resident, fetches, fetch = run(), [], source.Source._block
-    monkeypatch.setattr(devices, "free_bytes", lambda device: 10_000)
+    monkeypatch.setattr(backend.Device, "free_bytes", lambda device: 10_000)
     monkeypatch.setattr(source.Source, "_block", lambda *a: fetches.append(len(a[1])) or fetch(*a))
     np.testing.assert_array_equal(flat(run()), flat(resident))
     assert len(fetches) > 4 and max(fetches) <= 100
@@ -122,7 +122,7 @@ def test_prediction_in_chunks_matches_the_cpu(cupy, form, monkeypatch):
     monkeypatch.setattr("gpunn.model.prediction._CHUNK_CELLS", 700)
     for rows in X, cupy.asarray(X):
         for method in "predict", "predict_members":
-            found = gpunn.arrays.to_host(getattr(model, method)(rows))
+            found = backend.to_host(getattr(model, method)(rows))
             np.testing.assert_array_equal(found, getattr(on_cpu, method)(X))
     np.testing.assert_allclose(model.predict_proba(X), on_cpu.predict_proba(X))
 

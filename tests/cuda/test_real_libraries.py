@@ -12,7 +12,7 @@ import pytest
 import gpunn
 from gpunn.bench.workloads import WORKLOADS
 from gpunn.engines.cuda.program import generate
-from gpunn.engines.trace.capture import trace_step
+from gpunn.engines.trace.capture import trace_evaluation, trace_step
 from tests.cuda import standin
 from tests.cuda.standin.runtime import CALLS
 from tests.cuda.test_on_cuda import CASES, SMALL
@@ -21,14 +21,16 @@ from tests.helpers import blobs, targets_for
 pytestmark = pytest.mark.cuda_host
 
 
-def source_for(X, y, **options):
+def sources_for(X, y, **options):
     with (
         mock.patch("gpunn.training.plan.start_engine", side_effect=StopIteration) as start,
         contextlib.suppress(StopIteration),
     ):
         gpunn.train(X, y, **options | {"device": "cpu"})
     job = start.call_args.args[0]
-    return generate(trace_step(job, job.batch), job.members).source
+    traces = [trace_step, trace_evaluation] if job.evaluate else [trace_step]
+    programs = [generate(trace(job, job.batch), job.members) for trace in traces]
+    return [program.source(program.size) for program in programs]
 
 
 def nvrtc_log(source, architecture):
@@ -48,7 +50,7 @@ def nvrtc_log(source, architecture):
 def test_the_speed_workloads_compile_with_no_spills(name, architecture):
     workload = WORKLOADS[name]
     X, y = blobs(workload.batch_size, workload.sizes[0], workload.sizes[-1])
-    source = source_for(X, y, **workload.options)
+    (source,) = sources_for(X, y, **workload.options)
     spills = re.findall(r"(\d+) bytes spill stores", nvrtc_log(source, architecture))
     assert spills == ["0"] * source.count("__global__")
     assert "double" not in source and not re.search(r"\d\.\d+(e-?\d+)?[^f\de]", source)
@@ -58,8 +60,8 @@ def test_the_speed_workloads_compile_with_no_spills(name, architecture):
 def test_every_option_compiles(case, dtype):
     kind, outputs, options = case
     y, task = targets_for(kind, 77, outputs, np.random.default_rng(0))
-    source = source_for(blobs(77)[0], y, dtype=dtype, **SMALL | task | options)
-    assert "error" not in nvrtc_log(source, "sm_75")
+    for source in sources_for(blobs(77)[0], y, dtype=dtype, **SMALL | task | options):
+        assert "error" not in nvrtc_log(source, "sm_75")
 
 
 def real_signature(function):
@@ -113,7 +115,7 @@ def test_the_stand_in_offers_nothing_that_cupy_lacks():
 
 
 def test_the_stand_in_refuses_what_cupy_refuses(machine):
-    cupy = gpunn.devices.cupy()
+    cupy = gpunn.backend.device.cupy()
     a, stream = cupy.ones((2, 2)), cupy.cuda.Stream(non_blocking=True)
     for mixed in lambda: a + np.ones(2), lambda: np.ones(2) * a, lambda: np.asarray(a):
         with pytest.raises(TypeError):

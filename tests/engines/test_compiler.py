@@ -26,7 +26,9 @@ FUNCTIONS = {
 
 def compiled(function, x):
     parameters = {"unused": np.zeros((x.shape[1], 64), x.dtype)}
-    return CompiledForward(lambda _, x, xp: function(x, xp), parameters, 1)(parameters, x)
+    return CompiledForward(lambda _, x, xp: function(x, xp), parameters, x.shape[1], 1)(
+        parameters, x
+    )
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

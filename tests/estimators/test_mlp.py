@@ -157,7 +157,7 @@ def test_divergence_is_reported_and_ctrl_c_is_not_swallowed(monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("gpunn.sklearn.solvers.Descent.steps_ended", interrupt)
+    monkeypatch.setattr("gpunn.training.progress.Progress.advance", interrupt)
     with pytest.raises(KeyboardInterrupt):
         MLPRegressor().fit(*curve())
 
@@ -194,3 +194,12 @@ def test_one_far_out_row_is_not_divergence():
     assert_same_weights(
         MLPRegressor(**settings).fit(X, y), theirs.MLPRegressor(**settings).fit(X, y)
     )
+
+
+def test_partial_fit_goes_on_from_the_best_weights_of_an_early_stopped_fit():
+    by_share = MLPClassifier(8, early_stopping=True, random_state=0).fit(X, y)
+    by_pair = MLPClassifier(8, random_state=0).fit(X, y, X_val=X[:40], y_val=y[:40])
+    for model in by_share.set_params(early_stopping=False), by_pair:
+        best, epochs = model.coefs_[0].copy(), len(model.loss_curve_)
+        model.partial_fit(X, y)
+        assert 0 < abs(model.coefs_[0] - best).max() < 0.01 and len(model.loss_curve_) == epochs + 1

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pickletools
 
 import numpy as np
 import pytest
@@ -35,3 +36,10 @@ def assert_answers_as_it_did(fitted, path):
 def test_it_opens_and_can_be_stored_again(path):
     assert_answers_as_it_did(opened(path), path)
     assert_answers_as_it_did(pickle.loads(pickle.dumps(opened(path))), path)
+
+
+@pytest.mark.parametrize("name", jobs())
+def test_a_new_pickle_names_nothing_internal(name):
+    again = pickle.dumps(opened(FOLDER / f"1-{name}.pickle"))
+    texts = {arg for _, arg, _ in pickletools.genops(again) if isinstance(arg, str)}
+    assert {text for text in texts if text.startswith("gpunn")} <= {"gpunn", "gpunn.sklearn"}

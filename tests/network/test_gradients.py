@@ -5,14 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from gpunn import devices
-from gpunn.arrays import device_of
+from gpunn.backend import device as backend
 from gpunn.interface import Rows
-from gpunn.network import losses
+from gpunn.network import losses, metrics
 from gpunn.network.activations import ACTIVATIONS
-from gpunn.network.dropout import Dropout
+from gpunn.network.dropout import dropout_mask
+from gpunn.network.network import perceptron
 from gpunn.network.optimizers import SGD, Adam
-from gpunn.network.passes import Network
 from gpunn.network.schedules import SCHEDULES
 from gpunn.network.step import TrainingStep
 
@@ -34,7 +33,7 @@ class Library:
         return self.xp.asarray(np.asarray(array), device=self.device)
 
     def get(self, array):
-        if device_of(array) != "cpu":
+        if backend.device_of(array) != backend.CPU:
             return array.get()
         if self.device is None:
             return np.asarray(array)
@@ -45,7 +44,7 @@ class Library:
 @pytest.fixture(params=["numpy", "strict", pytest.param("cupy", marks=pytest.mark.gpu)])
 def lib(request):
     if request.param != "strict":
-        yield Library(devices.namespace("cpu" if request.param == "numpy" else "cuda:0"))
+        yield Library(backend.Device(None if request.param == "numpy" else 0).xp)
         return
     import array_api_strict as strict
 
@@ -131,11 +130,15 @@ def test_backprop_matches_central_difference_with_dropout_weights_and_multiplier
     labels, positions = np.float64([[0], [2], [1], [2]]), np.arange(4, dtype="u4")[:, None]
     arrays = rng.normal(size=(4, 3)), labels, rng.random((4, 1)), positions, np.uint32([[7]])
     rows = Rows(*map(lib.put, arrays))
-    step = TrainingStep(Network(ACTIVATIONS["silu"](), 3), losses.CrossEntropy(), SGD(), 0.3)
+    network = perceptron((3, 4, 2, 3), ACTIVATIONS["silu"](), scales_inputs=True)
+    step, variables = (
+        TrainingStep(network, losses.CrossEntropy(), SGD()),
+        parameters | {"dropout": [[0.3]]},
+    )
 
     def sums(changes):
         return step.gradients(
-            {n: lib.put(a) for n, a in (parameters | changes).items()}, rows, lib.xp
+            {n: lib.put(a) for n, a in (variables | changes).items()}, rows, lib.xp
         )
 
     for name, array in parameters.items():
@@ -143,20 +146,22 @@ def test_backprop_matches_central_difference_with_dropout_weights_and_multiplier
         np.testing.assert_allclose(lib.get(sums({})[name]), expected, atol=1e-7, err_msg=name)
 
 
-def descend(lib, optimizer, gradients, weight=2.0, **settings):
+def descend(lib, optimizer, gradients, weight=2.0, weight_decay=0.0, **settings):
     """Where a parameter that starts at 1 ends, at a rate of 0.1."""
-    step = TrainingStep(Network(None, 1), losses.Squared(), optimizer, **settings)
-    parameters = {"bias0": lib.put([[1.0]])}
-    state = step.start(parameters, lib.xp)
+    step = TrainingStep(perceptron((1, 1), None), losses.Squared(), optimizer, **settings)
+    values = dict.fromkeys(step.optimizer_shapes, 0.0) | {"weights0": 1.0, "bias0": 1.0}
+    values |= {"learning_rate": 0.2, "weight_decay": weight_decay}
+    variables = {name: lib.put([[value]]) for name, value in values.items()}
     for gradient in gradients:
-        sums = {"bias0": lib.put([[2 * gradient]]), "weight": lib.put([[weight]])}
-        parameters, state = step.adjust(parameters, state, sums, lib.put([[0.1]]), lib.xp)
-    return lib.get(parameters["bias0"]).item()
+        sums = dict.fromkeys(["weights0", "bias0"], lib.put([[2 * gradient]]))
+        sums["weight"] = lib.put([[weight]])
+        variables |= step.adjust(variables, sums, lib.put([[0.5]]), lib.xp)
+    return lib.get(variables["bias0"]).item()
 
 
 def test_updates_worked_by_hand(lib):
     assert descend(lib, SGD(), [1.0, 2.0]) == pytest.approx(0.7)
-    assert descend(lib, SGD(), [1.0], summed=True) == pytest.approx(0.8)
+    assert descend(lib, SGD(), [1.0], sums_loss=True) == pytest.approx(0.8)
     assert descend(lib, SGD(0.5), [1.0, 2.0]) == pytest.approx(1 - 0.1 - 0.25)
     assert descend(lib, SGD(0.5, nesterov=True), [1.0, 2.0]) == pytest.approx(1 - 0.15 - 0.325)
     assert descend(lib, SGD(), [1.0], weight_decay=0.5) == pytest.approx(0.95 - 0.1)
@@ -174,10 +179,8 @@ def test_adam_follows_the_papers_algorithm(lib):
 
 def test_dropout_drops_its_share_independently(lib):
     def mask(key, depth):
-        dropout = Dropout(
-            0.25, lib.put(np.uint32([[key]])), lib.put(np.arange(400, dtype="u4")[:, None])
-        )
-        return lib.get(dropout.mask(depth, lib.put(np.ones((400, 250))), lib.xp))
+        arrays = [[0.25]], np.uint32([[key + depth]]), np.arange(400, dtype="u4")[:, None]
+        return lib.get(dropout_mask(*map(lib.put, arrays), lib.put(np.ones((400, 250))), lib.xp))
 
     first = mask(1, 0)
     assert np.unique(first).tolist() == [0, 4 / 3]
@@ -199,3 +202,28 @@ def test_dropout_drops_its_share_independently(lib):
 def test_schedule_landmarks(name, t, expected, lib):
     factors = SCHEDULES[name]().factor(lib.put(np.float64(t)), lib.xp)
     np.testing.assert_allclose(lib.get(factors), expected, atol=1e-12)
+
+
+def test_metrics_match_scikit_learns(lib):
+    theirs = pytest.importorskip("sklearn.metrics")
+    rng = np.random.default_rng(0)
+    labels, weight = rng.integers(3, size=60), rng.random(60)
+    y = np.eye(3)[labels]
+    p = rng.random((60, 3)).round(1) + 0.15 * y + [0, 0.01, 0.02]  # ties within a column
+    arrays = lib.put(p), lib.put(y), lib.put(weight[:, None]), lib.xp
+    expected = {
+        metrics.auc: theirs.roc_auc_score(y, p, sample_weight=weight),
+        metrics.r_squared: theirs.r2_score(y, p, sample_weight=weight),
+        metrics.balanced_error: 1
+        - theirs.balanced_accuracy_score(labels, p.argmax(axis=1), sample_weight=weight),
+    }
+    for metric, value in expected.items():
+        assert metric(*arrays) == pytest.approx(value), metric
+    by_row = {
+        metrics.wrong_class: theirs.zero_one_loss(labels, p.argmax(axis=1)),
+        metrics.wrong_labels: theirs.hamming_loss(y, p > 0.5),
+        metrics.squared_error: theirs.mean_squared_error(y, p),
+        metrics.absolute_error: theirs.mean_absolute_error(y, p),
+    }
+    for metric, value in by_row.items():
+        assert lib.get(metric(*arrays[:2], lib.xp)).mean() == pytest.approx(value), metric

@@ -111,7 +111,7 @@ def test_other_recipes_refuse_text_by_name():
 
 
 def test_a_flag_too_rare_for_the_sample_is_kept(monkeypatch):
-    monkeypatch.setattr("gpunn.training.dataset._SAMPLE_CELLS", 1)
+    monkeypatch.setattr("gpunn.tables.fitting._SAMPLE_CELLS", 1)
     X = np.eye(1500, dtype="f4")[np.arange(6000) % 1500]
     model = gpunn.train(X, np.arange(6000) % 2, hidden=2, epochs=1, validation=0)
     np.testing.assert_array_equal(model.fitted.encoding.scaling.factor, 1)

@@ -190,7 +190,9 @@ def test_labels_stay_in_numpy_where_the_users_library_would_narrow_them(monkeypa
     narrowing = types.SimpleNamespace(
         from_dlpack=lambda a: array_api_strict.asarray(a.astype("i4"))
     )
-    monkeypatch.setattr(sys.modules["gpunn.arrays"], "array_namespace", lambda array: narrowing)
+    monkeypatch.setattr(
+        sys.modules["gpunn.backend.arrays"], "array_namespace", lambda array: narrowing
+    )
     X = array_api_strict.asarray(CODES[:, None])
     assert gpunn.train(X, LONG + CODES, **QUICK).predict(X).tolist() == (LONG + CODES).tolist()
     assert not isinstance(gpunn.train(X, CODES, **BRIEF).predict(X), np.ndarray)

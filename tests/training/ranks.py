@@ -54,6 +54,14 @@ def small_batches():
     return [flat(model).tolist(), model.history, model.score(X, y) > 0.9]
 
 
+def resumed():
+    options = SMALL | {"batch_size": 40, "metric": "auc"}
+    saved = options | {"checkpoint": Path(sys.argv[1], "run.state")}
+    gpunn.train(X[share], y[share], callback=lambda epoch: epoch.number == 2, **saved)
+    found, expected = (gpunn.train(X[share], y[share], **own) for own in (saved, options))
+    return bool((flat(found) == flat(expected)).all())
+
+
 def bad_cell():
     own = X[share].copy()
     own[3, 1] = np.inf if rank == 2 else 0
@@ -92,7 +100,7 @@ def different_options():
 
 results = {}
 for scenario in (
-    *(eager, compiled, frames, own_gpus, small_batches, unlike_shares),
+    *(eager, compiled, frames, own_gpus, small_batches, unlike_shares, resumed),
     *(bad_cell, late_failure, divergence, swapped_targets, different_options),
 ):
     try:

@@ -9,7 +9,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import log_loss, mean_pinball_loss, roc_auc_score
 
 import gpunn
 from tests.helpers import blobs, curve, flat
@@ -58,8 +58,11 @@ def test_the_best_epoch_has_the_lowest_loss_and_is_returned_calibrated():
 def test_a_users_own_loss_picks_the_epoch():
     X, y = curve(3000)
     y = y + np.random.default_rng(1).normal(size=3000)
-    model = gpunn.train(X, y, loss=Pinball(), **QUICK)
-    assert (model.predict(X) > y).mean() == pytest.approx(0.9, abs=0.025)
+    model = gpunn.train(X[:300], y[:300], validation=(X[300:], y[300:]), loss=Pinball(), **QUICK)
+    losses, errors = model.history["validation_loss"], model.history["validation_error"]
+    assert model.best_epoch == np.argmin(losses) + 1 != np.argmin(errors) + 1
+    found = mean_pinball_loss(y[300:], model.predict(X[300:]), alpha=0.9)
+    assert found == pytest.approx(min(losses) * model.fitted.targets.scale[0], rel=1e-5)
 
 
 @pytest.mark.parametrize("validation", [None, 0])

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gpunn
-from gpunn.training.order import hold_out
+from gpunn.tables.split import hold_out
 from tests.helpers import assert_same_training, blobs, curve, flat
 
 SMALL = {"hidden": 8, "epochs": 12, "dtype": "float64", "device": "cpu"}

@@ -29,6 +29,8 @@ def test_three_real_ranks(tmp_path):
 
     assert seen["unlike_shares"] == ["classification"] * 3
 
+    assert seen["resumed"] == [True] * 3
+
     def kinds(name):
         return [message.split(":")[0] for message in seen[name]]
 

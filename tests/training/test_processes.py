@@ -63,7 +63,7 @@ def test_a_signal_interrupts_one_endless_epoch():
 import signal, gpunn, numpy as np
 from gpunn.training.progress import Progress
 signal.signal(signal.SIGINT, signal.default_int_handler)
-Progress.advance = lambda self, steps: print("stepping", flush=True)
+Progress.advance = lambda self, *figures: print("stepping", flush=True)
 X = np.random.default_rng(0).normal(size=(2_000_000, 2))
 try:
     gpunn.train(X, X[:, 0], recipe="plain", hidden=(500, 500), batch_size=8, device="cpu")
@@ -91,4 +91,4 @@ def test_the_eager_engine_holds_blas_to_the_threads_asked_for():
 
 def test_the_thread_count_respects_the_environment(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    assert gpunn.devices.default_threads() == 1
+    assert gpunn.engines.threads.default_threads() == 1

@@ -89,7 +89,7 @@ def test_a_missing_gpu_raises_unless_fallback_is_on_and_then_warns_once(
     by_environment, monkeypatch
 ):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    gpunn.devices._warn_once.cache_clear()
+    gpunn.backend.selection._warn_once.cache_clear()
     with pytest.raises(gpunn.DeviceUnavailableError, match=r"not installed.*cuda13 extra"):
         gpunn.train(X, y, device="cuda")
     assert gpunn.available_devices() == ["cpu"]

@@ -5,8 +5,10 @@ import pytest
 import scipy.sparse
 
 import gpunn
-from gpunn.training import plan, source
-from gpunn.training.order import RowOrder
+from gpunn.backend.ranks import Ranks
+from gpunn.training import source
+from gpunn.training.config import Config
+from gpunn.training.order import Batches, RowOrder
 from tests.helpers import blobs, flat
 
 
@@ -38,8 +40,8 @@ def test_blocks_give_the_same_bits_as_memory(tmp_path, monkeypatch, recipe):
 def test_a_file_sorted_by_class_trains_without_being_loaded(tmp_path, monkeypatch):
     X, y = blobs(60_000, 200)
     X, y = mapped(tmp_path, X[np.argsort(y)]), np.sort(y)
-    for module in source, plan:
-        monkeypatch.setattr(module, "BLOCK_BYTES", 2**21)
+    monkeypatch.setattr(source, "BLOCK_BYTES", 2**21)
+    monkeypatch.setattr(source, "_LARGE_FILE_BYTES", 2**24)
     options = {"recipe": "plain", "hidden": 4, "epochs": 1, "engine": "eager"}
     model, peak = peak_bytes(lambda: gpunn.train(X, y, **options))
     assert peak < X.nbytes / 6
@@ -48,7 +50,7 @@ def test_a_file_sorted_by_class_trains_without_being_loaded(tmp_path, monkeypatc
 
 def test_runs_cover_every_row_and_mix_the_whole_file_into_each_batch():
     rows = np.arange(200_000, dtype=np.int32)
-    order = RowOrder([rows], 1000, 200, [np.random.default_rng(0)], run_length=50)(1)[0]
+    order = RowOrder(Config(), [rows], Batches(1000, 200, 0), Ranks(), 50).deal(0, 1)[0]
     np.testing.assert_array_equal(np.sort(order, axis=None), rows)
     assert np.abs((order < 100_000).mean(axis=1) - 0.5).max() < 0.2
     assert len(np.unique(order[:100] // 50)) <= 1024

@@ -48,9 +48,8 @@ def scramble(bits):
 def mask(step, layer, shape):
     key = scramble(np.uint32([generator(2).integers(2**32)]) + np.uint32([step]) * GOLDEN)
     rows = scramble(scramble(key + layer) + np.arange(shape[0], dtype=np.uint32))
-    return (
-        scramble(rows[:, None] + np.arange(shape[1], dtype=np.uint32) * GOLDEN) >= 0.1 * 2**32
-    ) / 0.9
+    bits = scramble(rows[:, None] + np.arange(shape[1], dtype=np.uint32) * GOLDEN)
+    return (bits >> 8 >= 0.1 * 2**24) / 0.9
 
 
 def forward(p, x, step=None):

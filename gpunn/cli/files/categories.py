@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 from gpunn.errors import InputError
 from gpunn.tables.levels import name_of, usual_spellings
 from gpunn.tables.numerals import LARGEST_EXACT

@@ -14,7 +14,7 @@ import pandas as pd
 from pandas.api.types import infer_dtype
 from pandas.tseries.api import guess_datetime_format
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 from gpunn.cli.files.rows import Rows, thread_pool
 from gpunn.errors import InputError
 from gpunn.tables.columns import as_datetimes, without_marks

@@ -14,11 +14,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpunn import devices
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 from gpunn.cli.files.content import line_blocks
 from gpunn.cli.files.irregular import RowFinder
 from gpunn.cli.files.layout import Layout, records
+from gpunn.engines.threads import default_threads
 from gpunn.errors import InputError
 from gpunn.tables.spelling import fold
 
@@ -44,7 +44,7 @@ class Rows:
 
 def thread_pool() -> ThreadPoolExecutor:
     """For work on blocks. Each thread holds a block's cells, so there are few."""
-    return ThreadPoolExecutor(min(4, devices.default_threads()))
+    return ThreadPoolExecutor(min(4, default_threads()))
 
 
 def find_rows(name: str, content: bytes, layout: Layout) -> Rows:

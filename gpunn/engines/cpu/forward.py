@@ -1,18 +1,17 @@
-"""A compiled feedforward, for validation and for predicting many rows."""
+"""A compiled feedforward, for predicting many rows."""
 
 import functools
 
 import numpy as np
 
-from gpunn import devices
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 from gpunn.engines.cpu.builder import Function, Index, Target
 from gpunn.engines.cpu.caller import KernelCaller
 from gpunn.engines.cpu.engine import host_target, is_wide
 from gpunn.engines.cpu.jit import Library
 from gpunn.engines.cpu.layout import aligned_zeros
 from gpunn.engines.cpu.runtime import copy_row, flushing_denormals
-from gpunn.engines.threads import Crew
+from gpunn.engines.threads import ThreadPool, default_threads
 from gpunn.engines.trace.capture import ForwardTrace, trace_forward
 from gpunn.engines.trace.fusion import fuse
 from gpunn.errors import CompileError
@@ -58,20 +57,21 @@ _compile = functools.lru_cache(maxsize=32)(_Program)
 class CompiledForward:
     """Call it with parameters shaped like those it was made for, and C-ordered rows."""
 
-    def __init__(self, forward: Forward, parameters: Arrays, threads: int | None) -> None:
-        first = next(iter(parameters.values()))
-        dtype = first.dtype
-        trace = trace_forward(forward, parameters, (_TILE_ROWS, first.shape[0]), dtype)
+    def __init__(
+        self, forward: Forward, parameters: Arrays, inputs: int, threads: int | None
+    ) -> None:
+        dtype = next(iter(parameters.values())).dtype
+        trace = trace_forward(forward, parameters, (_TILE_ROWS, inputs), dtype)
         self._program = _compile(trace, host_target(dtype.itemsize))
-        self._crew = Crew(threads or devices.default_threads())
+        self._pool = ThreadPool(threads or default_threads())
         self._shared = aligned_zeros(1, self._program.caller.shared.size, dtype)[0]
-        self._private = aligned_zeros(self._crew.threads, self._program.caller.private.size, dtype)
+        self._private = aligned_zeros(self._pool.threads, self._program.caller.private.size, dtype)
 
     def __call__(self, parameters: Arrays, x: Host) -> Host:
         for name, array in parameters.items():
             self._program.caller.shared.slots[name].view(self._shared)[...] = array
         result = np.empty((len(x), self._program.outputs), x.dtype)
-        share = max(1, -(-len(x) // (_TILE_ROWS * self._crew.threads))) * _TILE_ROWS
+        share = max(1, -(-len(x) // (_TILE_ROWS * self._pool.threads))) * _TILE_ROWS
         calls = []
         for private, first in zip(self._private, range(0, len(x), share)):
             arrays = self._shared, private, x[first:], result[first:]
@@ -79,17 +79,17 @@ class CompiledForward:
             calls.append(
                 functools.partial(self._program.run, *addresses, min(share, len(x) - first))
             )
-        self._crew.run(calls)
+        self._pool.run(calls)
         return result
 
 
 def compile_forward(
-    forward: Forward, parameters: Arrays, threads: int | None
+    forward: Forward, parameters: Arrays, inputs: int, threads: int | None
 ) -> CompiledForward | None:
     """None where the eager function is the better one, or the only one."""
     if is_wide(parameters.values()):
         return None
     try:
-        return CompiledForward(forward, parameters, threads)
+        return CompiledForward(forward, parameters, inputs, threads)
     except CompileError:
         return None

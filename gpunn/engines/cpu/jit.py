@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from gpunn.devices import environment_flag
+from gpunn.backend.selection import environment_flag
 from gpunn.errors import CompileError
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
 from gpunn.engines.cpu.builder import Target
 from gpunn.engines.trace.ir import Shape
 

@@ -47,7 +47,7 @@ class BlasProduct(NamedTuple):
 
 class Program:
     def __init__(self, trace: StepTrace, split: Split, target: Target) -> None:
-        self._trace, self._split, self._target = trace, split, target
+        self.trace, self._split, self._target = trace, split, target
         self._caller = caller = KernelCaller(target, trace.variables)
         is_narrow = split.style == "narrow"
         kernels = [] if is_narrow else fuse(trace.gradients)
@@ -60,6 +60,8 @@ class Program:
         self.size = caller.shared.size + split.shards * caller.private.size
 
         self._write_adjust()
+        for name in trace.updates:
+            self._write_update(name)
         if split.style == "blas":
             launches = self._write_launches(kernels)
         else:
@@ -69,6 +71,7 @@ class Program:
         library = Library(str(caller.module), target.processor)
         self.launches = [library.function(x, 4) if isinstance(x, str) else x for x in launches]
         self.adjust = library.function("adjust", 4)
+        self.updates = {name: library.function(f"update_{name}", 4) for name in trace.updates}
         self.work = None if split.style == "blas" else library.function("work", 6)
 
     def slot(self, key: object, shard: int = 0) -> Slot:
@@ -96,7 +99,7 @@ class Program:
             self._gather(f, f.integer("add", f.integer("mul", "%shard", passes), index))
             again = f.integer("icmp ne", index, 0) if passes > 1 else ""
             if self._split.style == "narrow":
-                body = NarrowBody(f.module, self._trace, accumulates=passes > 1)
+                body = NarrowBody(f.module, self.trace, accumulates=passes > 1)
                 body.write()
                 self._caller.invoke(f, body, again)
             for kernel in kernels:
@@ -132,7 +135,7 @@ class Program:
         key = f.load(f.address(call_field(f, "keys"), step, element="i32"), "i32")
         f.store(key, pointer(f, "key"), "i32")
         with f.when(f.integer("icmp eq", "%shard", 0)):
-            sources = {name: pointer(f, name) for name in self._trace.scalars}
+            sources = {name: pointer(f, name) for name in self.trace.scalars}
             sources["rate"] = f.address(call_field(f, "rates"), step)
             for name, source in sources.items():
                 f.store(f.load(source, real), pointer(f, ("copy", name)), real)
@@ -140,7 +143,7 @@ class Program:
     def _gather(self, f: Function, part: str) -> None:
         split = self._split
         gather = functools.partial(
-            write_gather, f, self._caller, self._trace.rows, split.batch, part
+            write_gather, f, self._caller, self.trace.rows, split.batch, part
         )
         # A batch that is the same at every step need be copied only once, if it stays whole.
         step = "%step" if split.passes == 1 else 0
@@ -150,23 +153,30 @@ class Program:
 
     def _write_adjust(self) -> None:
         def write(f: Function) -> None:
-            for kernel in fuse_in_place(self._trace.adjust):
-                self._update_share(f, kernel)
+            for kernel in fuse_in_place(self.trace.adjust):
+                self._update_share(f, kernel, copied=[*self.trace.scalars, "rate"])
             with f.when(f.integer("icmp eq", "%shard", 0)):
                 self._log_totals(f)
 
         self._task("adjust", write, owner="0")
 
-    def _update_share(self, f: Function, kernel: Kernel) -> None:
+    def _write_update(self, name: str) -> None:
+        def write(f: Function) -> None:
+            for kernel in fuse_in_place(self.trace.updates[name]):
+                self._update_share(f, kernel, copied=["rate"])
+
+        self._task(f"update_{name}", write, owner="0")
+
+    def _update_share(self, f: Function, kernel: Kernel, copied: list[str]) -> None:
         """Update this shard's share of the kernel's arrays, in whole cache lines."""
         caller, shards = self._caller, self._split.shards
         body = KernelBody(caller.module, kernel)
         body.f.parameters += ["i64 %from", "i64 %to"]
         write_update(body, shards, caller.private.size)
-        copied = [
-            n.op == "input" and ("copy", n.detail) in caller.shared.slots for n in body.buffers
+        keys = [
+            ("copy", node.detail) if node.op == "input" and node.detail in copied else node.detail
+            for node in body.buffers
         ]
-        keys = [("copy", n.detail) if copy else n.detail for n, copy in zip(body.buffers, copied)]
 
         size = kernel.shape[0] * row_stride(kernel.shape[1], self._target)
         line = CACHE_LINE // self._target.itemsize
@@ -178,7 +188,7 @@ class Program:
             f.do(f"call void @{caller.module.define(body.f)}({pointers}, i64 {start}, i64 {stop})")
 
     def _log_totals(self, f: Function) -> None:
-        real, totals = self._target.real, self._trace.totals
+        real, totals = self._target.real, self.trace.totals
         for index, name in enumerate(totals):
             total = "-0.0"
             for shard in range(self._split.shards):

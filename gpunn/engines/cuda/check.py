@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpunn.arrays import to_device
+from gpunn.backend.device import Device
 from gpunn.engines.base import Block, Engine, Stacked
 from gpunn.engines.eager import EagerEngine
 from gpunn.errors import CompileError
@@ -14,7 +14,7 @@ from gpunn.errors import CompileError
 _TOLERANCE = {"float32": 2e-2, "float64": 1e-6}
 
 
-def check_against_eager(engine: Engine, device: str) -> None:
+def check_against_eager(engine: Engine, device: Device) -> None:
     """Compare one step on made-up values. The engine's variables are left overwritten."""
     job, rng = engine.job, np.random.default_rng(0)
 
@@ -23,10 +23,10 @@ def check_against_eager(engine: Engine, device: str) -> None:
 
     # Not the job's own values, among which a layer of zeros would hide every gradient before it.
     parameters = {n: noise(a.shape, -1, 1) / a.shape[1] ** 0.5 for n, a in job.parameters.items()}
-    state = {name: noise(array.shape, 0.25, 0.5) for name, array in job.state.items()}
+    state = {n: noise(a.shape, 0.25, 0.5) / a.shape[1] for n, a in job.state.items()}
     y = noise((job.batch, job.targets), 0, 1).round()
     arrays = noise((job.batch, job.inputs), -1, 1), y, noise((job.batch, 1), 0.5, 1)
-    block = Block(*(to_device(array, device) for array in arrays))
+    block = Block(*(device.put(array) for array in arrays))
     order = np.stack([rng.permutation(job.batch)[None] for _ in range(job.members)]).astype(
         np.int32
     )
@@ -41,6 +41,14 @@ def check_against_eager(engine: Engine, device: str) -> None:
     eager.adjust(sums, 0.5)
     expected = eager.read(start)
     _compare("the update of", engine.read(start), expected, start)
+
+    for name in job.updates:
+        for each in engine, eager:
+            each.write(start)
+            each.update(name, np.full(job.members, 0.5))
+        _compare(f"the {name} of", engine.read(start), eager.read(start), start)
+    if job.evaluate:
+        _compare("the evaluated", engine.evaluate(block, order), eager.evaluate(block, order))
 
     # Then the way that training takes steps, with its graph and its log.
     engine.write(start)

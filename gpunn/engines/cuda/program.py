@@ -6,7 +6,7 @@ one, each with its own range of blocks. Members lie along the grid's second axis
 
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -53,7 +53,7 @@ class Program:
     """The order, keys and log of a call are laid out (steps, members, ...)."""
 
     def __init__(self, trace: StepTrace, members: int) -> None:
-        self._trace, self._members, self._dtype = trace, members, trace.gradients.dtype
+        self.trace, self._members, self._dtype = trace, members, trace.gradients.dtype
         self._sources = [PRELUDE.format(real="float" if self._dtype == "float32" else "double")]
         self.slots: dict[object, Slot] = {}
         self.size = 0
@@ -65,13 +65,25 @@ class Program:
         self.gradients: list[Launch | BlasProduct] = [self._launch("gather", self._gather())]
         for level in _levels(kernels):
             self._add_level(level)
-        updates = [self._task(kernel, copies=True) for kernel in fuse_in_place(trace.adjust)]
-        self.adjust = self._launch("adjust", [*updates, self._log()])
-        self.source = _indented("\n".join(self._sources))
+        changes = [self._task(k, [*trace.scalars, "rate"]) for k in fuse_in_place(trace.adjust)]
+        self.adjust = self._launch("adjust", [*changes, self._log()])
+        self.updates = {
+            name: self._launch("compute", [self._task(k, ["rate"]) for k in fuse_in_place(graph)])
+            for name, graph in trace.updates.items()
+        }
+
+    def source(self, size: int) -> str:
+        """For members whose memory lies `size` elements apart."""
+        return _indented("\n".join([f"#define MEMBER_SIZE {size}", *self._sources]))
 
     @property
     def uses_blas(self) -> bool:
         return any(isinstance(launch, BlasProduct) for launch in self.gradients)
+
+    @property
+    def launches(self) -> list[Launch]:
+        every = [*self.gradients, self.adjust, *self.updates.values()]
+        return [launch for launch in every if isinstance(launch, Launch)]
 
     def _place(self, shapes: Mapping[Any, Shape]) -> None:
         for key, shape in shapes.items():
@@ -81,9 +93,11 @@ class Program:
     def _array(self, key: object) -> str:
         return f"(memory + {self.slots[key].offset})"
 
-    def _task(self, kernel: Kernel, *, copies: bool = False, head_is_stored: bool = False) -> Task:
+    def _task(
+        self, kernel: Kernel, copied: Sequence[str] = (), *, head_is_stored: bool = False
+    ) -> Task:
         def array(node: Node) -> str:
-            is_copied = copies and node.op == "input" and ("copy", node.detail) in self.slots
+            is_copied = node.op == "input" and node.detail in copied
             return self._array(("copy", node.detail) if is_copied else name_of(node))
 
         return write_task(kernel, array, self._dtype, self._members, head_is_stored=head_is_stored)
@@ -119,14 +133,14 @@ class Program:
             extern "C" __global__ void __launch_bounds__({THREADS}) {name}({PARAMETERS[kind]}) {{
                 __shared__ real shared[{max(1, *(task.shared for task in tasks))}];
                 const int thread = threadIdx.x, member = blockIdx.y;
-                real* const memory = arena + (size_t)member * {self.size};
+                real* const memory = arena + (size_t)member * MEMBER_SIZE;
                 {branches}
             }}""")
         return Launch(name, kind, ends[-1])
 
     def _gather(self) -> list[Task]:
         """Copy in the batch, where an absent row is the first with no weight, and the scalars."""
-        trace, tasks = self._trace, []
+        trace, tasks = self.trace, []
         step = f"((size_t)cursor[member] * {self._members} + member)"
         for name in "x", "y", "weight":
             batch, columns = trace.rows[name]
@@ -151,7 +165,7 @@ class Program:
         return [*tasks, _on_one_thread(copies)]
 
     def _log(self) -> Task:
-        totals = self._trace.totals
+        totals = self.trace.totals
         entry = f"((size_t)cursor[member] * {self._members} + member) * {len(totals)}"
         lines = [f"totals[{entry} + {i}] = *{self._array(name)};" for i, name in enumerate(totals)]
         return _on_one_thread([*lines, "cursor[member] += 1;"])

@@ -11,7 +11,7 @@ from gpunn.engines.base import Job
 from gpunn.engines.trace.ir import SCALAR, Graph, Shape
 from gpunn.engines.trace.tracer import Tracer
 from gpunn.errors import TraceError
-from gpunn.interface import Arrays, Forward, Rows
+from gpunn.interface import Arrays, Evaluate, Forward, Rows
 
 SUM = "sum."  # prefixes the outputs of `gradients`, which are inputs of `adjust`
 
@@ -25,6 +25,7 @@ class StepTrace:
     adjust: Graph = field(compare=False)
     variables: dict[str, Shape] = field(compare=False)  # parameters and state
     rows: dict[str, Shape] = field(compare=False)  # the fields of Rows
+    updates: dict[str, Graph] = field(compare=False)  # their amount comes in as "rate"
 
     @property
     def sums(self) -> dict[str, Shape]:
@@ -37,11 +38,11 @@ class StepTrace:
 
     @property
     def scalars(self) -> list[str]:
-        """Variables that any part of `adjust` may read while another writes them.
+        """Variables that one part of `adjust` may read while another writes them.
 
         A back end copies these before `adjust`, which then reads the copies.
         """
-        return [name for name, shape in self.variables.items() if shape == SCALAR]
+        return [name for name, node in self.adjust.outputs.items() if node.shape == SCALAR]
 
 
 @dataclass(frozen=True)
@@ -53,32 +54,59 @@ class ForwardTrace:
 
 
 def trace_step(job: Job, rows: int) -> StepTrace:
-    """Trace both halves of a step, with `gradients` taking `rows` rows at a time."""
-    shapes = {name: array.shape[1:] for name, array in (job.parameters | job.state).items()}
-    fields = {"x": (rows, job.inputs), "y": (rows, job.targets), "weight": (rows, 1)}
-    counters = {"position": (rows, 1), "key": SCALAR}
-    first, second = Tracer(job.dtype), Tracer(job.dtype)
+    """Both halves of a step, with `gradients` taking `rows` rows at a time, and the updates."""
+    gradients, adjust = _trace_sums(job, job.step.gradients, rows), Tracer(job.dtype)
+    updates = {name: Tracer(job.dtype) for name in job.updates}
     with _explained():
-        batch = Rows(
-            **{name: first.input(name, shape) for name, shape in fields.items()},
-            **{name: first.input(name, shape, "uint") for name, shape in counters.items()},
-        )
-        parameters = {name: first.input(name, shapes[name]) for name in job.parameters}
-        sums = job.step.gradients(parameters, batch, first)
-        for name, array in sums.items():
-            first.output(SUM + name, array)
+        sums = {n.removeprefix(SUM): adjust.input(n, s.shape) for n, s in gradients.outputs.items()}
+        rate = adjust.input("rate", SCALAR)
+        _output(adjust, job.step.adjust(_variables(job, adjust), sums, rate, adjust))
+        for name, xp in updates.items():
+            _output(xp, job.updates[name](_variables(job, xp), xp.input("rate", SCALAR), xp))
+    return _assembled(job, rows, gradients, adjust.graph, {n: x.graph for n, x in updates.items()})
 
-        parameters, state = job.step.adjust(
-            {name: second.input(name, shapes[name]) for name in job.parameters},
-            {name: second.input(name, shapes[name]) for name in job.state},
-            {name: second.input(SUM + name, array.shape) for name, array in sums.items()},
-            second.input("rate", SCALAR),
-            second,
-        )
-        for name, array in (parameters | state).items():
-            second.output(name, array)
-    text = f"{shapes}\n{fields}\n{first.graph}\n{second.graph}"
-    return StepTrace(text, first.graph, second.graph, shapes, fields | counters)
+
+def trace_evaluation(job: Job, rows: int) -> StepTrace:
+    """`job.evaluate` as a step that adjusts nothing, so that a back end runs it as it does one.
+
+    The variables are those of the job's step, in the same order, so they lie in the same places.
+    """
+    assert job.evaluate is not None
+    return _assembled(job, rows, _trace_sums(job, job.evaluate, rows), Graph(job.dtype.name), {})
+
+
+def _row_shapes(job: Job, rows: int) -> dict[str, Shape]:
+    widths = {"x": job.inputs, "y": job.targets, "weight": 1, "position": 1}
+    return {name: (rows, width) for name, width in widths.items()} | {"key": SCALAR}
+
+
+def _variables(job: Job, xp: Tracer) -> Arrays:
+    return {n: xp.input(n, a.shape[1:]) for n, a in (job.parameters | job.state).items()}
+
+
+def _output(xp: Tracer, arrays: Arrays, prefix: str = "") -> None:
+    for name, array in arrays.items():
+        xp.output(prefix + name, array)
+
+
+def _trace_sums(job: Job, function: Evaluate, rows: int) -> Graph:
+    xp = Tracer(job.dtype)
+    fields = {
+        name: xp.input(name, shape, "uint" if name in ("position", "key") else "float")
+        for name, shape in _row_shapes(job, rows).items()
+    }
+    with _explained():
+        _output(xp, function(_variables(job, xp), Rows(**fields), xp), SUM)
+    return xp.graph
+
+
+def _assembled(
+    job: Job, rows: int, sums: Graph, adjust: Graph, updates: dict[str, Graph]
+) -> StepTrace:
+    shapes = {name: array.shape[1:] for name, array in (job.parameters | job.state).items()}
+    fields = _row_shapes(job, rows)
+    text = "\n".join(map(str, [shapes, fields, sums, adjust, *updates, *updates.values()]))
+    return StepTrace(text, sums, adjust, shapes, fields, updates)
 
 
 def trace_forward(

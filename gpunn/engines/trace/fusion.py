@@ -58,7 +58,7 @@ def fuse_in_place(graph: Graph) -> list[Kernel]:
     """Kernels for an elementwise graph whose outputs overwrite its inputs.
 
     Outputs that share an array share a kernel, so nothing is read after it is overwritten.
-    Scalars are the exception, and must be read from copies.
+    The exception is a scalar that a larger array reads, which must be read from a copy.
     """
     groups: list[tuple[set[object], list[Node]]] = []
     for name, output in graph.outputs.items():
@@ -66,7 +66,7 @@ def fuse_in_place(graph: Graph) -> list[Kernel]:
         for node in ancestors([output]):
             if node.op in HEADS | ROW_REDUCTIONS or node.shape not in (SCALAR, output.shape):
                 raise TraceError(f"Only elementwise updates can be compiled, unlike {name}'s.")
-            if node.op == "input" and node.shape != SCALAR:
+            if node.op == "input" and node.shape == output.shape:
                 arrays.add(node.detail)
         outputs = [output]
         for group in [group for group in groups if group[0] & arrays]:

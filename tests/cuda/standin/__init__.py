@@ -9,7 +9,7 @@ import types
 
 import numpy as np
 
-from gpunn import devices
+from gpunn.backend import selection
 from tests.cuda.standin import arrays, kernels
 from tests.cuda.standin import runtime as cuda
 from tests.cuda.standin.runtime import machine
@@ -86,7 +86,7 @@ def installed():
     real |= {name: sys.modules.pop(name) for name in MODULES if name in sys.modules}
     sys.modules.update(MODULES | _compat)
     machine.reset()
-    devices._proven.clear()
+    selection._proven.clear()
     try:
         yield cupy
     finally:
@@ -94,4 +94,4 @@ def installed():
         for name in MODULES:
             del sys.modules[name]
         sys.modules.update(real)
-        devices._proven.clear()
+        selection._proven.clear()

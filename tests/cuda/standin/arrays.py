@@ -147,9 +147,9 @@ def _arange(start, stop=None, step=1, dtype=None):
 
 
 _NUMPY_LIKE = """
-    abs any arccos arccosh arcsin arcsinh arctan arctan2 arctanh ceil concatenate cos exp floor
-    invert isfinite isinf isnan left_shift log log1p max maximum min minimum ones ones_like power
-    right_shift round sin sort sqrt stack sum take take_along_axis tanh where zeros zeros_like
+    abs any arccos arccosh arcsin arcsinh arctan arctan2 arctanh ceil concatenate cos exp expm1
+    floor invert isfinite isinf isnan left_shift log log1p max maximum min minimum ones ones_like
+    power right_shift round sin sort sqrt stack sum take take_along_axis tanh where zeros zeros_like
 """
 FUNCTIONS = {name: _kernel(getattr(np, name)) for name in _NUMPY_LIKE.split()} | {
     "arange": _arange,

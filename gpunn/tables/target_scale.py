@@ -4,30 +4,30 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpunn.arrays import Host
+from gpunn.backend.device import Host
+from gpunn.backend.ranks import Ranks
 from gpunn.network.losses import Loss
 from gpunn.tables.targets import Targets
-from gpunn.training.team import Team
 
-_SAMPLE_ROWS = 100_000  # settle a median
+_SAMPLE_ROWS = 100_000  # settle the targets' median
 _NORMAL_DEVIATIONS = 1.4826  # in a median absolute deviation
 
 
-def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, team: Team) -> Targets:
+def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: Ranks) -> Targets:
     # In units of the largest, no square overflows or vanishes.
-    unit = np.max(team.gather(abs(values.astype(np.float64)).max(axis=0)), axis=0)
+    unit = np.max(ranks.gather(abs(values.astype(np.float64)).max(axis=0)), axis=0)
     unit = np.where(unit > 0, unit, 1)
     values = values / unit
-    total = team.sum(weight.sum(keepdims=True))
-    centre = team.sum(weight @ values) / total
+    total = ranks.sum(weight.sum(keepdims=True))
+    centre = ranks.sum(weight @ values) / total
     if loss.link == "exp":  # rates must stay positive
         centre, scale = np.zeros_like(centre), centre
     elif _is_robust(loss, values.shape[1]):
         every = slice(None, None, max(1, len(values) // _SAMPLE_ROWS))
-        values, weight = map(np.concatenate, zip(*team.gather((values[every], weight[every]))))
+        values, weight = map(np.concatenate, zip(*ranks.gather((values[every], weight[every]))))
         centre, scale = np.transpose([_median_and_spread(column, weight) for column in values.T])
     else:
-        scale = np.sqrt(team.sum(weight @ (values - centre) ** 2) / total)
+        scale = np.sqrt(ranks.sum(weight @ (values - centre) ** 2) / total)
     is_constant = scale <= 4 * np.finfo(float).eps * abs(centre)
     return replace(targets, centre=centre * unit, scale=np.where(is_constant, 1e-7, scale) * unit)
 

@@ -1,34 +1,16 @@
-"""Which device a job runs on. CuPy is imported, and a GPU touched, only when one is wanted."""
+"""Which device a job runs on, and why one cannot be used."""
 
-import contextlib
 import functools
-import importlib
 import os
 import re
-import traceback
 import warnings
-from collections.abc import Iterator
-from typing import Any
 
-import array_api_compat.numpy
+from gpunn.backend.device import CPU, Device, cupy
+from gpunn.errors import DeviceUnavailableError, GpunnWarning, InputError
 
-from gpunn.errors import DeviceUnavailableError, GpunnWarning, InputError, OutOfMemoryError
-from gpunn.interface import Namespace
-
-CPU = "cpu"
 _INSTALL = "install gpunn with its cuda13 extra, or with cuda12 for a CUDA 12 driver"
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 _NOT_INITIALISED, _OLD_DRIVER, _NO_DEVICE = 3, 35, 100  # CUDA's status codes
-
-
-def cupy() -> Any:
-    return importlib.import_module("cupy")
-
-
-def namespace(device: str) -> Namespace:
-    if device == CPU:
-        return array_api_compat.numpy
-    return importlib.import_module("array_api_compat.cupy")
 
 
 def available_devices() -> list[str]:
@@ -42,11 +24,11 @@ def diagnose() -> dict[str, str | None]:
         gpus = {f"cuda:{index}": _probe(index, os.getpid()) for index in range(gpu_count())}
     except DeviceUnavailableError as error:
         gpus = {"cuda": str(error)}
-    return {CPU: None, **gpus}
+    return {"cpu": None, **gpus}
 
 
-def select(device: str, *, fallback: bool = False, worth_a_gpu: bool = True) -> str:
-    """Turn a request into "cpu" or "cuda:N"."""
+def select(device: str, *, fallback: bool = False, worth_a_gpu: bool = True) -> Device:
+    """The device for a request: "cpu", "cuda", "cuda:N" or "auto"."""
     fallback = environment_flag("GPUNN_CPU_FALLBACK", default=False) or fallback
     if device == "auto" and not worth_a_gpu:
         return CPU
@@ -71,65 +53,19 @@ def environment_flag(name: str, *, default: bool) -> bool:
     return value in _YES if value else default
 
 
-def require(device: str) -> str:
+def require(device: str) -> Device:
     """Like `select`, with no way back to the CPU."""
     if not (isinstance(device, str) and re.fullmatch(r"cpu|cuda(:[0-9]+)?", device)):
         raise InputError(f'Unknown device {device!r}. Use "cpu", "cuda", "cuda:N" or "auto".')
-    if device == CPU:
+    if device == "cpu":
         return CPU
     count = gpu_count()
-    index = _index(device) if ":" in device else cupy().cuda.runtime.getDevice()
+    index = int(device.removeprefix("cuda:")) if ":" in device else cupy().cuda.runtime.getDevice()
     if index >= count:
         raise DeviceUnavailableError(f"the GPUs here are numbered 0 to {count - 1}.")
     if problem := _probe(index, os.getpid()):
         raise DeviceUnavailableError(problem)
-    return f"cuda:{index}"
-
-
-@contextlib.contextmanager
-def using(device: str) -> Iterator[None]:
-    """Make `device` current, and report running out of its memory as gpunn's own error."""
-    try:
-        with contextlib.nullcontext() if device == CPU else cupy().cuda.Device(_index(device)):
-            yield
-    except OutOfMemoryError:
-        raise
-    except MemoryError as error:
-        traceback.clear_frames(error.__traceback__)  # frees the job's arrays, if the error is kept
-        raise OutOfMemoryError(
-            f"Ran out of memory on {device} ({error}). Use a smaller batch_size, narrower "
-            "hidden layers or fewer members."
-        ) from error
-
-
-def free_bytes(device: str) -> int:
-    if device == CPU:
-        import psutil
-
-        return int(psutil.virtual_memory().available)
-    with using(device):
-        unclaimed, _ = cupy().cuda.runtime.memGetInfo()
-        pool = cupy().get_default_memory_pool()
-        free = unclaimed + pool.free_bytes()
-        return int(min(free, pool.get_limit() - pool.used_bytes()) if pool.get_limit() else free)
-
-
-def synchronise(device: str) -> None:
-    if device != CPU:
-        cupy().cuda.Device(_index(device)).synchronize()
-
-
-def gpu_name(device: str) -> str:
-    return str(cupy().cuda.runtime.getDeviceProperties(_index(device))["name"].decode())
-
-
-def default_threads() -> int:
-    """The cores this process may use: by affinity, container quota and OMP_NUM_THREADS."""
-    import joblib
-
-    limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    cores = int(joblib.cpu_count())
-    return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
+    return Device(index)
 
 
 def gpu_count() -> int:
@@ -152,10 +88,6 @@ def gpu_count() -> int:
         else:
             cause = f"CUDA failed to start ({error}); check nvidia-smi"
         raise DeviceUnavailableError(f"{cause}.") from None
-
-
-def _index(device: str) -> int:
-    return int(device.removeprefix("cuda:"))
 
 
 _proven: set[tuple[int, int]] = set()

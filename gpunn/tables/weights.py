@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.arrays import Host, to_host
+from gpunn.backend.device import Host, to_host
+from gpunn.backend.ranks import Ranks
 from gpunn.errors import InputError
 from gpunn.tables.frames import is_frame
 from gpunn.tables.intake import as_array_or_frame, check_row_order
 from gpunn.tables.names import listed
 from gpunn.tables.targets import Targets
-from gpunn.training.team import Team
 
 _NEGLIGIBLE = 1e-7  # of the mean weight: float32 would lose such a row beside any other
 
 
-def row_weights(given: Any, X: Any, rows: int) -> Host | None:
+def of_rows(given: Any, X: Any, rows: int) -> Host | None:
     if given is None:
         return None
     check_row_order(X, given, "sample_weight")
@@ -36,16 +36,16 @@ def row_weights(given: Any, X: Any, rows: int) -> Host | None:
     return weight
 
 
-def relative(weight: Host | None, team: Team) -> Host | None:
+def relative(weight: Host | None, ranks: Ranks) -> Host | None:
     """Weights whose mean is 1 over the rows that count, for a loss that is a mean."""
-    largest = max(team.gather(0.0 if weight is None else weight.max()))
+    largest = max(ranks.gather(0.0 if weight is None else weight.max()))
     if not largest:
         return weight
     if weight is None:
         raise InputError("Some ranks were given sample_weight, and some not. Give it to all.")
 
     def mean(weight: Host) -> float:
-        total, count = team.sum(np.array([weight.sum(), np.count_nonzero(weight)]))
+        total, count = ranks.sum(np.array([weight.sum(), np.count_nonzero(weight)]))
         return float(total / count)
 
     weight = weight / largest
@@ -53,7 +53,7 @@ def relative(weight: Host | None, team: Team) -> Host | None:
     return weight / mean(weight)
 
 
-def weights_of_classes(given: Any, classes: Host, totals: Host) -> Host:
+def by_class(given: Any, classes: Host, totals: Host) -> Host:
     """One weight per class, from "balanced" or a mapping, given each class's total row weight."""
     if isinstance(given, str) and given == "balanced":
         even = totals.sum() / np.count_nonzero(totals)
@@ -70,19 +70,19 @@ def weights_of_classes(given: Any, classes: Host, totals: Host) -> Host:
     return np.array([given.get(label, 1) for label in known], np.float64)
 
 
-def class_weights(
-    given: Any, targets: Targets, labels: Host | None, weight: Host | None, team: Team
+def of_classes(
+    given: Any, targets: Targets, labels: Host | None, weight: Host | None, ranks: Ranks
 ) -> Host | None:
     if given is None:
         return None
     if labels is None or targets.classes is None:
         raise InputError(f"class_weight has no meaning for {targets.task}. Use sample_weight.")
-    totals = np.bincount(labels[:, 0].astype(np.int32), weight, len(targets.classes))
-    return weights_of_classes(given, targets.classes, team.sum(totals.astype(np.float64)))
+    totals = np.bincount(labels, weight, len(targets.classes))
+    return by_class(given, targets.classes, ranks.sum(totals.astype(np.float64)))
 
 
-def weighted_by_class(weight: Host | None, by_class: Host | None, labels: Any) -> Host | None:
-    if by_class is None:
+def combined(weight: Host | None, of_class: Host | None, labels: Any) -> Host | None:
+    if of_class is None:
         return weight
-    weighted: Host = by_class[labels[:, 0].astype(np.int32)] * (1 if weight is None else weight)
+    weighted: Host = of_class[labels.astype(np.int32)] * (1 if weight is None else weight)
     return weighted

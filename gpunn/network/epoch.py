@@ -1,0 +1,58 @@
+"""The end of an epoch: average the weights, evaluate them on held-out rows, and keep the best."""
+
+from dataclasses import dataclass
+
+from gpunn.interface import Array, Arrays, Namespace, Rows
+from gpunn.network import metrics
+from gpunn.network.layers import column_sum
+from gpunn.network.losses import LINKS, BinaryCrossEntropy, CrossEntropy, Loss
+from gpunn.network.network import Network
+from gpunn.network.step import as_targets
+
+# These prefix the names of copies of the parameters.
+AVERAGE, BEST, FORMER_BEST = "average.", "best.", "former_best."
+TEMPERATURES = [f"temperature{index}" for index in range(7)]  # variables, if there are classes
+
+
+@dataclass(frozen=True)
+class EpochEnd:
+    network: Network
+    loss: Loss
+    task: str
+    judged: str  # AVERAGE, or "" for the parameters themselves
+
+    def average(self, variables: Arrays, amount: Array, xp: Namespace) -> Arrays:
+        """Move the running average this share of the way to the parameters."""
+        past = self._copy(variables, AVERAGE)
+        return {AVERAGE + name: a + amount * (variables[name] - a) for name, a in past.items()}
+
+    def evaluate(self, variables: Arrays, rows: Rows, xp: Namespace) -> Arrays:
+        """The loss, at each temperature if there are any, and the metrics that are sums."""
+        z = self.network.outputs(self._copy(variables, self.judged), rows.x, xp)
+        y, predicted = as_targets(rows.y, z, xp), LINKS[self.loss.link](z, xp)
+        by_row = {name: f(predicted, y, xp) for name, f in metrics.BY_ROW[self.task].items()}
+        if "doubt" not in variables:
+            by_row["loss"] = self.loss.value(z, y, xp)
+        for index, name in enumerate(TEMPERATURES if "doubt" in variables else ()):
+            cooled = z * (1 / variables[name])
+            certainty = variables["doubt"] * self._loss_of_an_even_guess(cooled, xp)
+            by_row[f"loss{index}"] = self.loss.value(cooled, y, xp) + certainty
+        totals = {name: column_sum(rows.weight * values, xp) for name, values in by_row.items()}
+        return totals | {"weight": column_sum(rows.weight, xp)}
+
+    def keep_best(self, variables: Arrays, amount: Array, xp: Namespace) -> Arrays:
+        """Where `amount` is 1, the judged weights become the best, and the best the former."""
+        return {
+            copy + name: xp.where(amount > 0, values, variables[copy + name])
+            for source, copy in ((self.judged, BEST), (BEST, FORMER_BEST))
+            for name, values in self._copy(variables, source).items()
+        }
+
+    def _copy(self, variables: Arrays, prefix: str) -> Arrays:
+        return {p.name: variables[prefix + p.name] for p in self.network.parameters}
+
+    def _loss_of_an_even_guess(self, z: Array, xp: Namespace) -> Array:
+        """This grows with certainty, right or wrong."""
+        if self.loss.link == "softmax":
+            return CrossEntropy().value(z, 1 / z.shape[1], xp)
+        return BinaryCrossEntropy().value(z, 0.5, xp)

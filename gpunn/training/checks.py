@@ -1,0 +1,102 @@
+"""Checks of an option's value. Each takes its name too, and returns the value to use."""
+
+import difflib
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gpunn.backend.arrays import adopt
+from gpunn.backend.device import Host, to_host
+from gpunn.errors import InputError
+from gpunn.model.fitted import Fitted
+
+Check: TypeAlias = Callable[[str, Any], Any]
+
+
+class GivenWeights(NamedTuple):
+    layers: list[tuple[Host, Host]]
+    owner: Fitted | None  # the model that they came from, if that is known
+
+
+def one_of(choices: Collection[str]) -> Check:
+    def check(name: str, value: Any) -> str:
+        if isinstance(value, str) and value in choices:
+            return value
+        close = difflib.get_close_matches(str(value).lower(), choices, 1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise InputError(f"Unknown {name} {value!r}.{hint} The choices are: {', '.join(choices)}.")
+
+    return check
+
+
+def satisfying(wanted: str, is_valid: Callable[[Any], Any], convert: Any = None) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if not is_valid(value):
+            raise InputError(f"{name} must be {wanted}, not {value!r}.")
+        return convert(value) if convert else value
+
+    return check
+
+
+def whole(least: int) -> Check:
+    def is_valid(value: Any) -> bool:
+        return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+    return satisfying(f"a whole number, {least} or more", is_valid, int)
+
+
+def real(wanted: str, is_valid: Callable[[Any], bool]) -> Check:
+    return satisfying(
+        wanted, lambda v: isinstance(v, Real) and math.isfinite(v) and is_valid(v), float
+    )
+
+
+flag = satisfying("True or False", lambda value: value in (True, False), bool)
+
+
+def named(table: Mapping[str, Any], protocol: type) -> Check:
+    """One of the table's names, or an object that does the same job."""
+
+    def check(name: str, value: Any) -> Any:
+        if isinstance(value, str):
+            value = table[one_of(table)(name, value)]
+        if isinstance(value, type) and value.__module__.startswith("gpunn"):
+            value = value()
+        if not isinstance(value, protocol) or isinstance(value, type):
+            methods = " and ".join(n for n in vars(protocol) if not n.startswith("_"))
+            raise InputError(f"{name} must be a name or an object with {methods}, not {value!r}.")
+        return value
+
+    return check
+
+
+def widths(name: str, value: Any) -> tuple[int, ...]:
+    is_several = isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
+    return tuple(whole(1)("Each hidden width", v) for v in (value if is_several else [value]))
+
+
+def share_or_pair(name: str, value: Any) -> Any:
+    if isinstance(value, tuple | list) and len(value) == 2:
+        return tuple(value)
+    return real("a fraction from 0 to below 1, or an (X, y) pair", lambda v: 0 <= v < 1)(
+        name, value
+    )
+
+
+def float_type(name: str, value: Any) -> Any:
+    value = np.dtype(value).name if isinstance(value, type | np.dtype) else value
+    return one_of(("float32", "float64"))(name, value)
+
+
+def weights(name: str, value: Any) -> GivenWeights:
+    try:
+        pairs = [[to_host(adopt(a)).astype(np.float64) for a in layer] for layer in value]
+        layers = [(matrix, bias) for matrix, bias in pairs]
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a list of (W, b) pairs of arrays: {error}") from None
+    if not all(np.isfinite(array).all() for layer in layers for array in layer):
+        raise InputError(f"{name} must all be finite numbers.")
+    return GivenWeights(layers, getattr(value, "fitted", None))

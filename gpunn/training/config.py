@@ -1,0 +1,185 @@
+"""Every setting of a run. `train`, the command line and the estimators take their options here."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, NamedTuple
+
+from gpunn.engines.choose import ENGINES
+from gpunn.model import Model
+from gpunn.model.fitted import Fitted
+from gpunn.network import losses
+from gpunn.network.activations import ACTIVATIONS, Activation
+from gpunn.network.losses import LOSSES, Loss
+from gpunn.network.optimizers import OPTIMIZERS, Optimizer
+from gpunn.network.schedules import SCHEDULES, Schedule
+from gpunn.tables.tasks import TASKS, Task
+from gpunn.training import checks
+from gpunn.training.checks import Check, flag, named, one_of, real, satisfying, whole
+from gpunn.training.recipes import RECIPES
+
+METRICS = {  # with the tasks that each suits
+    "loss": TASKS,
+    **dict.fromkeys(("error", "auc"), ("classification", "multilabel")),
+    "balanced_error": ("classification",),
+    **dict.fromkeys(("rmse", "mae"), ("regression",)),
+}
+
+
+class Option(NamedTuple):
+    help: str
+    check: Check | None = None
+    flag_type: type | None = None  # on the command line, if it is there
+    # Ranks must agree on a "setting", and a checkpoint on all but what is "local".
+    scope: Literal["setting", "data", "local"] = "setting"
+
+
+def _option(*details: Any, default: Any = None, **more: Any) -> Any:
+    return field(default=default, metadata={"option": Option(*details, **more)})
+
+
+def _metric(name: str, value: Any) -> Any:
+    return value if callable(value) else one_of(METRICS)(name, value)
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    """An option is None until `resolve` has filled it in from the recipe and the data."""
+
+    recipe: str = _option("tabular (the default), plain or classic.", one_of(RECIPES), str)
+    device: str = _option(
+        "cpu, cuda, cuda:N, or auto for a GPU that the job repays.",
+        None,
+        str,
+        "local",
+        default="auto",
+    )
+    fallback: bool = _option(
+        "Warn and use the CPU if the GPU cannot be used.", flag, bool, "local", default=False
+    )
+    engine: str = _option(
+        "eager, compiled, or auto to compile if the job repays it.",
+        one_of(ENGINES),
+        str,
+        "local",
+        default="auto",
+    )
+    task: Task | None = _option(
+        "classification, multilabel or regression; by default, inferred.", one_of(TASKS), str
+    )
+    hidden: tuple[int, ...] = _option("The width of each hidden layer.", checks.widths, str)
+    activation: Activation = _option("Such as relu or gelu.", named(ACTIVATIONS, Activation), str)
+    loss: Loss = _option("Such as squared, huber or poisson.", named(LOSSES, Loss), str)
+    optimizer: Optimizer = _option(
+        "adam, sgd, momentum or nesterov.", named(OPTIMIZERS, Optimizer), str
+    )
+    learning_rate: float = _option(
+        "The rate that the schedule multiplies.", real("a number above 0", lambda v: v > 0), float
+    )
+    schedule: Schedule = _option("Such as constant or cosine.", named(SCHEDULES, Schedule), str)
+    weight_decay: float = _option(
+        "Decoupled decay, as in AdamW.", real("a number, 0 or more", lambda v: v >= 0), float
+    )
+    dropout: float = _option(
+        "The share of hidden units dropped at each step.",
+        real("a fraction from 0 to below 1", lambda v: 0 <= v < 1),
+        float,
+    )
+    epochs: int = _option("The most passes over the rows.", whole(1), int)
+    batch_size: int = _option("Rows in a step, over all MPI ranks.", whole(1), int)
+    shuffle: bool = _option("A new order of rows in each epoch.", flag, bool, default=True)
+    validation: Any = _option(
+        "The share of rows to hold out, or 0; in Python, also an (X, y) pair. The best epoch on "
+        "these rows is the one returned.",
+        checks.share_or_pair,
+        float,
+    )
+    metric: Any = _option(
+        f"What picks the best epoch: {', '.join(METRICS)}; in Python, also a function "
+        "f(y, predicted) to minimise, which gets probabilities for classes.",
+        _metric,
+        str,
+        default="loss",
+    )
+    patience: int | None = _option("Stop after this many epochs with no gain.", whole(1), int)
+    sample_weight: Any = _option(
+        "How much each row counts in the loss; 0 is an absent row. Only the ratios matter, except "
+        "under classic, whose loss is a sum.",
+        scope="data",
+    )
+    class_weight: Any = _option("balanced; in Python, also a weight by class.", flag_type=str)
+    weights: checks.GivenWeights | None = _option(
+        "[(W, b), ...] to start from. A model's own bring its encoding and classes along; bare "
+        "arrays need a recipe that takes numbers as given.",
+        checks.weights,
+        scope="data",
+    )
+    start: Model | None = _option(
+        "A model to go on from, with its recipe, encoding, classes, shape and weights.",
+        satisfying("a Model, as from gpunn.load", lambda value: isinstance(value, Model)),
+        str,
+        "data",
+    )
+    checkpoint: str | None = _option(
+        "A file that keeps the run's state. The same call, made again, goes on from it.",
+        satisfying("a path", lambda value: isinstance(value, str | os.PathLike), os.fspath),
+        str,
+        "local",
+    )
+    seed: int = _option("Decides everything random.", whole(0), int, default=0)
+    dtype: str = _option("float32, the default, or float64.", checks.float_type, str)
+    threads: int | None = _option("CPU threads; by default, every core.", whole(1), int, "local")
+    progress: bool | None = _option(
+        "Show a bar; by default, only on a terminal or in a notebook.", flag, bool, "local"
+    )
+    callback: Any = _option(
+        "Called with an Epoch after each one. Training stops if it returns True.",
+        satisfying("a function of one argument", callable),
+        scope="local",
+    )
+    members: int = _option("How many networks to train at once, and average.", whole(1), int)
+    comm: Any = _option(
+        "An mpi4py communicator, each of whose ranks passes its own share of the rows.",
+        satisfying("an mpi4py communicator", lambda value: hasattr(value, "Allreduce")),
+        scope="local",
+    )
+
+    # The rest are set by recipes and by the ways in, not by users.
+    outputs: int = 0
+    encodes: bool = False  # inputs are encoded and scaled, and so are regression targets
+    layout: Mapping[str, Any] = field(default_factory=dict)  # for `perceptron`
+    squashes_outputs: bool = False  # squared error is taken after a sigmoid
+    shares_two_classes: bool = False  # in one output
+    sums_loss: bool = False
+    least_weight: float = 1.0  # of a batch, in mean row weights; a lighter one takes a smaller step
+    l2: float = 0.0
+    averaging: float = 1.0  # an epoch's share in the running average of weights; 1 for none
+    calibrates: bool = False
+    refits: bool = False  # the rows held out are too dear to spare, once the best epoch is known
+    last_epoch: int | None = None  # to stop at, if before the schedule's end
+
+    @classmethod
+    def given(cls, keywords: Mapping[str, Any]) -> "Config":
+        """With names turned into objects, and NumPy's scalars into Python's."""
+        values = {}
+        for name, value in keywords.items():
+            check = OPTIONS[one_of(OPTIONS)("option", name)].check
+            if value is not None:
+                values[name] = check(name, value) if check else value
+        return cls(**values)
+
+    @property
+    def origin(self) -> Fitted | None:
+        """The model whose encoding and classes this run must keep."""
+        return self.start.fitted if self.start else self.weights.owner if self.weights else None
+
+    @property
+    def implied_task(self) -> Task | None:
+        """The task that was asked for, outright or through a loss that suits only one."""
+        if not self.task and isinstance(self.loss, losses.Absolute | losses.Huber | losses.Poisson):
+            return "regression"
+        is_softmax = isinstance(self.loss, losses.CrossEntropy)
+        return self.task or ("classification" if is_softmax else None)
+
+
+OPTIONS: dict[str, Option] = {f.name: f.metadata["option"] for f in fields(Config) if f.metadata}

@@ -1,0 +1,93 @@
+"""Filling in a `Config` from its recipe, its data, and any model that it starts from."""
+
+import math
+from dataclasses import replace
+
+from gpunn.errors import InputError
+from gpunn.model.fitted import Fitted
+from gpunn.network import losses
+from gpunn.network.losses import Loss
+from gpunn.network.schedules import Cosine, Cyclic
+from gpunn.tables.targets import Targets
+from gpunn.training.config import METRICS, OPTIONS, Config
+from gpunn.training.recipes import RECIPES, Values
+
+_FINE_TUNING_RATE = 0.3  # of the recipe's own
+
+
+def resolve(given: Config, targets: Targets, rows: int) -> Config:
+    task, chosen = targets.task, {n: v for n in OPTIONS if (v := getattr(given, n)) is not None}
+    inherited = _inherited(given.start.fitted, chosen) if given.start else {}
+    recipe = inherited.get("recipe") or given.recipe or "tabular"
+    usual: Values = RECIPES[recipe](task, rows) | {"recipe": recipe}
+    if given.start:
+        usual |= {"learning_rate": usual["learning_rate"] * _FINE_TUNING_RATE, "schedule": Cosine()}
+    config = Config(**usual | inherited | chosen | {"task": task})
+    _check(config, given)
+    # A generous limit must not stretch the start of a run, which may be all there is of it.
+    stretch = config.epochs / usual["epochs"]
+    cycles = max(4, math.ceil(math.log2(1 + 15 * stretch)))
+    loss, outputs = _loss_and_outputs(config, targets)
+    return replace(
+        config,
+        loss=loss,
+        outputs=outputs,
+        schedule=Cyclic(cycles) if config.schedule == Cyclic() else config.schedule,
+        averaging=min(1, config.averaging / min(1, stretch)),
+        calibrates=config.calibrates and task != "regression" and loss.link != "identity",
+        refits=config.refits
+        and config.members == 1
+        and not chosen.keys() & {"validation", "epochs", "patience"},
+    )
+
+
+def _inherited(model: Fitted, chosen: Values) -> Values:
+    values = {"recipe": model.recipe, "hidden": model.network.sizes[1:-1]}
+    activation = model.network.activation
+    fixed: Values = values | ({"members": len(model.members)} if len(model.members) > 1 else {})
+    for name, value in fixed.items():
+        if chosen.get(name, value) != value:
+            raise InputError(
+                f"{name} is {chosen[name]}, but the start model's is {value}. Drop it."
+            )
+    if activation and type(chosen.get("activation", activation)) is not type(activation):
+        raise InputError(f"activation must be the start model's, {activation}. Drop it.")
+    if "weights" in chosen or not (model.loss or "loss" in chosen):
+        raise InputError("With start, pass no weights; and if its loss was your own, pass that.")
+    return {"members": 1, "loss": model.loss, "dtype": model.encoding.dtype} | fixed
+
+
+def _check(config: Config, given: Config) -> None:
+    if given.implied_task not in (None, config.task):
+        raise InputError(
+            f"The task is {given.implied_task}, but the model to start from has another."
+        )
+    if config.weights and config.encodes and not config.origin:
+        raise InputError(
+            "These weights are bare arrays, so the encoding that they belong to is unknown. Pass "
+            'start=model, or use recipe="plain", which takes numbers as given.'
+        )
+    if isinstance(config.metric, str) and config.task not in METRICS[config.metric]:
+        raise InputError(f"The metric {config.metric} does not suit {config.task}. Choose another.")
+    if config.metric != "loss" and not config.validation:
+        raise InputError("metric needs rows to judge by. Pass validation=0.2, or a pair.")
+    if hasattr(config.optimizer, "tick"):
+        raise InputError("An optimizer now gets the step's number, and no tick: see the changelog.")
+
+
+def _loss_and_outputs(config: Config, targets: Targets) -> tuple[Loss, int]:
+    task, origin = targets.task, config.origin
+    outputs = targets.width if targets.classes is None else len(targets.classes)
+    usual: Values = {"regression": losses.Squared(), "multilabel": losses.BinaryCrossEntropy()}
+    loss: Loss = config.loss or usual.get(task, losses.CrossEntropy())
+    if config.squashes_outputs and config.loss in (None, losses.Squared()):
+        loss = losses.SigmoidSquared()
+    if {"softmax": task != "classification", "exp": task != "regression"}.get(loss.link):
+        raise InputError(f"The loss {loss} does not suit {task}. Choose another, or none.")
+    if task == "classification" and outputs == 2:
+        if type(loss) is losses.CrossEntropy and config.shares_two_classes:
+            loss = losses.BinaryCrossEntropy(loss.smoothing)
+        outputs = 1 if isinstance(loss, losses.BinaryCrossEntropy) else 2
+    if origin and (config.start or origin.encoding.scaling) and loss.link != origin.link:
+        raise InputError(f"The loss {loss} does not suit the outputs of the model to start from.")
+    return loss, outputs

@@ -1,0 +1,93 @@
+"""All that a run needs in order to go on."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gpunn.backend.device import Host
+from gpunn.engines.base import Stacked
+from gpunn.errors import InputError
+from gpunn.network.epoch import AVERAGE, BEST, FORMER_BEST, TEMPERATURES
+from gpunn.network.network import Network
+from gpunn.network.step import TrainingStep
+from gpunn.training.config import Config
+from gpunn.training.order import generator
+
+TEMPERATURE_GRID = 2 ** (np.arange(-2, 5) / 2)
+
+
+@dataclass
+class TrainState:
+    """Each array has a leading axis of members."""
+
+    # Parameters, their running average and best copies, the optimizer's state, and each member's
+    # rate, decay and dropout. The engine has the current ones while a run goes on.
+    variables: Stacked
+    best_score: Host
+    best_epoch: Host
+    former_epoch: Host  # when the best before that was taken
+    stale_epochs: Host  # since the score last improved
+    temperature: Host  # of the best
+    history: list[dict[str, list[float]]]
+    step: int = 0
+    epoch: int = 0
+    totals: Stacked = field(default_factory=dict)  # of each step so far in this epoch
+    untrained_loss: float = 0.0  # what divergence is measured against
+
+    @classmethod
+    def start(cls, config: Config, step: TrainingStep) -> "TrainState":
+        count = config.members
+        each = [_first_parameters(config, step.network, member) for member in range(count)]
+        parameters = {n: np.stack([own[n] for own in each], dtype=config.dtype) for n in each[0]}
+        copies = ["", BEST, FORMER_BEST] + [AVERAGE] * (config.averaging < 1)
+        variables = {copy + name: array for copy in copies for name, array in parameters.items()}
+        for name, shape in step.optimizer_shapes.items():
+            variables[name] = np.zeros((count, *shape), config.dtype)
+        settings = {
+            n: getattr(config, n) for n in ("learning_rate", "weight_decay", "dropout", "l2")
+        }
+        settings = {name: value for name, value in settings.items() if np.any(value)}
+        if config.calibrates:
+            settings |= {"doubt": 0, **dict(zip(TEMPERATURES, TEMPERATURE_GRID))}
+        for name, value in settings.items():
+            variables[name] = np.full(count, value, config.dtype)[:, None, None]
+        counters = (np.zeros(count, int) for _ in range(3))
+        history = [{"loss": [], "learning_rate": []} for _ in range(count)]  # type: ignore[var-annotated]
+        return cls(variables, np.full(count, np.inf), *counters, np.ones(count), history)  # type: ignore[call-arg, arg-type]
+
+    @property
+    def position(self) -> int:
+        """Steps taken in this epoch."""
+        return int(self.totals["loss"].shape[1]) if self.totals else 0
+
+    def record(self, columns: dict[str, Host], scores: Host, is_going: Host) -> Host:
+        """Add the epochs just ended to the history, and return whose best the last one is."""
+        for member in np.flatnonzero(is_going):
+            for name, values in columns.items():
+                self.history[member].setdefault(name, []).extend(values[member].tolist())
+        is_best = is_going & (scores <= self.best_score)  # the latest wins a tie
+        self.stale_epochs = np.where(is_best & (scores < self.best_score), 0, self.stale_epochs + 1)
+        self.former_epoch = np.where(is_best, self.best_epoch, self.former_epoch)
+        self.best_epoch = np.where(is_best, self.epoch, self.best_epoch)
+        self.best_score = np.where(is_best, scores, self.best_score)
+        return is_best
+
+
+def _first_parameters(config: Config, network: Network, member: int) -> dict[str, Host]:
+    if config.start:
+        members = config.start.fitted.members
+        return members[member % len(members)].parameters
+    given = {}
+    if config.weights:
+        found = [(matrix.shape, bias.shape) for matrix, bias in config.weights.layers]
+        wanted = [((layer.inputs, layer.outputs), (layer.outputs,)) for layer in network.dense]
+        if found != wanted:
+            raise InputError(f"weights have shapes {found}, but this network needs {wanted}.")
+        given = network.named(config.weights.layers)
+    rng = generator(config.seed, "start", member)
+    return {
+        p.name: given[p.name]
+        if p.name in given
+        else np.broadcast_to(p.start(rng, p.shape), p.shape)
+        for p in network.parameters
+    }

@@ -1,0 +1,208 @@
+"""The one loop from a `Config` and data to a `Model`, for every engine, device and way in."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeAlias
+
+import numpy as np
+
+from gpunn.backend.device import Host
+from gpunn.engines.base import Stacked
+from gpunn.errors import DivergenceError
+from gpunn.model import Model
+from gpunn.model.fitted import Fitted, Member
+from gpunn.network.dropout import step_keys
+from gpunn.network.epoch import BEST, FORMER_BEST
+from gpunn.training.config import Config
+from gpunn.training.dataset import Dataset
+from gpunn.training.divergence import DivergenceWatch, all_finite
+from gpunn.training.order import RowOrder, generator
+from gpunn.training.plan import Plan
+from gpunn.training.progress import Progress
+from gpunn.training.state import TrainState
+from gpunn.training.validation import Validation
+
+Hook: TypeAlias = Callable[[], bool | None] | None
+_SALVAGE_ROWS = 256
+
+
+class Trainer:
+    def __init__(self, config: Config, data: Dataset, state: TrainState | None = None) -> None:
+        self.config, self.data, self.plan = config, data, Plan(config, data)
+        plan, members = self.plan, range(config.members)
+        with plan.device.current():
+            first = TrainState.start(config, plan.step)
+            self.state, self._start = state or first, first.variables
+            self.engine, self._steps_per_call = plan.start_engine(self.state.variables)
+            self.validation = Validation(plan, self.engine) if plan.validates else None
+        self._watch = DivergenceWatch(plan, self.state, self._start)
+        self.order = RowOrder(
+            config, data.training, plan.batches, data.ranks, plan.source.run_length
+        )
+        self._dealt: Host | None = None  # the order of the epochs under way
+        self._seeds = np.zeros((config.members, 1), np.uint32)
+        if np.any(config.dropout):
+            self._seeds[:, 0] = [
+                generator(config.seed, "dropout", m).integers(2**32) for m in members
+            ]
+        self.last_totals: Stacked = {}  # (members, epochs, steps), of the epochs that ended last
+
+    @property
+    def is_going(self) -> Host:
+        """Which members have not run out of patience."""
+        return self.state.stale_epochs < (self.config.patience or np.inf)
+
+    @property
+    def epochs_left(self) -> int:
+        last = self.config.last_epoch or self.config.epochs
+        return last - self.state.epoch if self.is_going.any() else 0
+
+    def fit(self, after_epoch: Hook = None, after_steps: Hook = None) -> Model:
+        """`run`, and the model that comes of it: on the exception, if it ends in one."""
+        try:
+            self.run(after_epoch, after_steps)
+            if self.validation and self.config.calibrates:
+                with self.plan.device.current():
+                    self.state.temperature = self.validation.calibrate()
+            return self.model()
+        except DivergenceError as error:
+            advice = "" if self.config.encodes else ", or scale the inputs and targets"
+            error.args = (
+                f"{error} Lower learning_rate, now {np.max(self.config.learning_rate):g}{advice}.",
+            )
+            error.model = self.model(self._salvaged())
+            raise
+        except BaseException as error:
+            error.model = self.model()  # type: ignore[attr-defined]
+            raise
+
+    def run(self, after_epoch: Hook = None, after_steps: Hook = None) -> None:
+        """Train until done, or until `after_epoch` returns True. Hooks see a whole state."""
+        config, steps = self.config, self.plan.batches.steps
+        sees_each = after_epoch or self.validation or config.patience or self.plan.judged
+        most_epochs = 1 if sees_each else max(1, self._steps_per_call // steps)
+        progress = Progress(config.progress, self.state.epoch + self.epochs_left)
+        with self.plan.device.current(), contextlib.closing(progress):
+            is_asked_to_stop = False
+            while self.epochs_left and not is_asked_to_stop:
+                self._take_steps(most_epochs)
+                if self.state.position % steps == 0:
+                    self._end_epochs()
+                    is_asked_to_stop = bool(after_epoch and after_epoch())
+                progress.advance(self.state.epoch + self.state.position / steps, self.latest)
+                if after_steps:
+                    after_steps()
+            self._watch.check_ending(self.engine)
+
+    def latest(self, name: str) -> float | None:
+        """The mean over members of the last figure of this name in their histories."""
+        figures = [history[name][-1] for history in self.state.history if history.get(name)]
+        return sum(figures) / len(figures) if figures else None
+
+    def snapshot(self) -> TrainState:
+        with self.plan.device.current():
+            return replace(self.state, variables=self.engine.read(self.state.variables))
+
+    def model(self, members: list[Member] | None = None) -> Model:
+        """What stopping now would give."""
+        config, data, network = self.config, self.data, self.plan.network
+        tempered = [
+            replace(member, parameters=network.tempered(member.parameters, float(temperature)))
+            for member, temperature in zip(members or self.kept(), self.state.temperature)
+        ]
+        settings = config.loss.link, config.loss, data.encoding, data.targets, config.recipe
+        return Model(Fitted(network, tempered, *settings, self.engine.name), self.plan.device)
+
+    def kept(self) -> list[Member]:
+        """The best on held-out rows; with none, the latest, unless it is spoiled or was left."""
+        state = self.state
+        if self.validation and state.epoch:
+            return self._members(BEST, state.best_epoch)
+        latest = self._members(self.plan.judged if state.epoch else "", state.epoch)
+        is_current = self.is_going | (len(latest) == 1)
+        is_sound = is_current & [all_finite(member.parameters.values()) for member in latest]
+        best = latest if all(is_sound) else self._members(BEST, state.best_epoch)
+        return [own if ok else other for own, other, ok in zip(latest, best, is_sound)]
+
+    def _take_steps(self, most_epochs: int) -> None:
+        state, steps, done = self.state, self.plan.batches.steps, self.state.position
+        if self._dealt is None:
+            # Calls start short, so that a run that blows up early still has a model to show.
+            epochs = 1 if done else min(most_epochs, self.epochs_left, max(1, 15 * state.epoch))
+            self._dealt = self.order.deal(state.epoch, epochs)
+        order = self._dealt[:, done : done + self._steps_per_call]
+        numbers = np.arange(order.shape[1])
+        keys = step_keys(self._seeds, (state.step + numbers).astype(np.uint32))
+        factors = self._factors(state.epoch * steps + done + numbers)
+        totals = self.engine.run(*self.plan.source.fetch(order), factors, keys)
+        self._watch.check_steps(totals, steps)
+        state.step += len(numbers)
+        state.totals = {
+            name: np.concatenate([state.totals.get(name, log[:, :0]), log], axis=1, dtype=float)
+            for name, log in totals.items()
+        }
+
+    def _end_epochs(self) -> None:
+        config, state, engine, steps = self.config, self.state, self.engine, self.plan.batches.steps
+        totals = {n: log.reshape(config.members, -1, steps) for n, log in state.totals.items()}
+        sums = totals["loss"].sum(axis=2)
+        means = sums / totals["weight"].sum(axis=2)
+        self._watch.check_epochs(means)
+        factors = self._factors((state.epoch + np.arange(means.shape[1])) * steps)
+        rates = np.full(config.members, config.learning_rate)[:, None] * factors
+        columns = {"loss": sums if config.sums_loss else means, "learning_rate": rates}
+        if self.plan.judged:
+            engine.update(
+                "average", np.full(config.members, config.averaging if state.epoch else 1)
+            )
+        scores, temperature = means[:, -1], state.temperature
+        if self.validation:
+            figures, temperature = self.validation.scores()
+            columns |= {name: values[:, None] for name, values in figures.items()}
+            scores = figures.get("validation_metric", figures["validation_loss"])
+        state.epoch += means.shape[1]
+        self.last_totals, state.totals, self._dealt = totals, {}, None
+        is_best = state.record(columns, scores, self.is_going)
+        state.temperature = np.where(is_best, temperature, state.temperature)
+        if is_best.any():
+            engine.update("keep_best", is_best)
+
+    def _factors(self, steps: Host) -> Host:
+        t = steps / (self.config.epochs * self.plan.batches.steps)
+        return np.asarray(self.config.schedule.factor(t, np))
+
+    def _members(
+        self, copy: str, epochs: Host | int, variables: Stacked | None = None
+    ) -> list[Member]:
+        names = self.engine.job.parameters
+        with self.plan.device.current():
+            stacked = variables or self.engine.read(copy + name for name in names)
+        return [
+            Member(
+                {name: stacked[copy + name][member] for name in names},
+                {name: list(values) for name, values in history.items()},
+                int(np.broadcast_to(epochs, self.config.members)[member]),
+            )
+            for member, history in enumerate(self.state.history)
+        ]
+
+    def _salvaged(self) -> list[Member]:
+        """The best members after divergence. An epoch's last steps may have spoiled its weights
+        without spoiling its mean loss, so each candidate must still beat the start."""
+        rows, state = self.data.training[0], self.state
+
+        def loss(member: Member) -> float:
+            with self.plan.device.current():
+                return self._watch.mean_loss(
+                    member.parameters, rows[:: len(rows) // _SALVAGE_ROWS + 1]
+                )
+
+        later = (
+            self._members(BEST, state.best_epoch),
+            self._members(FORMER_BEST, state.former_epoch),
+        )
+        return [
+            next((member for member in others if loss(member) <= loss(start)), start)
+            for start, *others in zip(self._members("", 0, self._start), *later)
+        ]
