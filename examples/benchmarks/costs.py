@@ -13,10 +13,12 @@ import threading
 import time
 import tracemalloc
 import warnings
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -27,6 +29,8 @@ from gpunn.bench.compare import time_calls
 from gpunn.bench.workloads import WORKLOADS
 from gpunn.cli.files.request import Format, Wanted
 from gpunn.cli.files.table import read_file
+from gpunn.engines.threads import ThreadPool
+from gpunn.training.trainer import Trainer
 
 TABULAR = WORKLOADS["tabular"]
 MB = 1e6
@@ -107,6 +111,28 @@ def partial_fits():
         for model in (MLPClassifier(random_state=0), their_classifier(1))
     )
     print(f"partial_fit on 200 rows: {ours * 1e3:.2f} ms, {ours / theirs:.2f} of theirs")
+
+
+def between_epochs():
+    """The share of a default fit's epochs that is spent outside the engine's native code."""
+    X, y = replace(TABULAR, rows=10_000, sizes=(20, 3)).data()
+    seconds = Counter()
+
+    def timed(owner, name, account):
+        inner = getattr(owner, name)
+
+        def call(*arguments):
+            start = time.perf_counter()
+            result = inner(*arguments)
+            seconds[account] += time.perf_counter() - start
+            return result
+
+        return mock.patch.object(owner, name, call)
+
+    gpunn.train(X, y, device="cpu")
+    with timed(Trainer, "run", "all"), timed(ThreadPool, "run", "native"):
+        gpunn.train(X, y, device="cpu")
+    print(f"{1 - seconds['native'] / seconds['all']:.1%} of {seconds['all']:.1f} s")
 
 
 def traced_peak(call):
@@ -210,7 +236,7 @@ def write_csv(path):
 
 MEASUREMENTS = (
     *(large_csv, reading, mapped, starting, sharing, predicting),
-    *(partial_fits, growing, members, many_fits),
+    *(between_epochs, partial_fits, growing, members, many_fits),
 )
 
 if __name__ == "__main__":

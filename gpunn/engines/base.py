@@ -1,6 +1,6 @@
 """What every engine offers. Host arrays cross this boundary with a leading axis of members."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -33,6 +33,7 @@ class Job:
     targets: int
     evaluate: Evaluate | None = None
     updates: Mapping[str, Update] = field(default_factory=dict)
+    key: Hashable = None  # if set, equal keys promise equal functions, which are then traced once
 
     @property
     def members(self) -> int:

@@ -65,7 +65,7 @@ class DivergenceWatch:
         stacked, rows = engine.read(engine.job.parameters), self._data.training
         if not all_finite(stacked.values()):
             self._fail(self._state.epoch)
-        if self._state.step < _MANY_STEPS:
+        if self._state.epoch * len(rows[0]) < _MANY_STEPS * engine.job.batch:
             members = ({name: a[m] for name, a in stacked.items()} for m in range(len(rows)))
             losses = [self.mean_loss(p, own[:_LAST_LOOK_ROWS]) for p, own in zip(members, rows)]
         else:  # half a step more is cheap, while BLAS's threads would spin into the next job

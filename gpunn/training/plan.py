@@ -53,6 +53,8 @@ class Plan:
         config, data, device = self.config, self.data, self.device
         parameters = {p.name: variables[p.name] for p in self.network.parameters}
         ending = EpochEnd(self.network, config.loss, data.targets.task, self.judged)
+        parts = self.network.activation, config.loss, config.optimizer  # a user's own may change
+        are_ours = all(type(part).__module__.startswith("gpunn") for part in parts if part)
         job = Job(
             self.step,
             parameters,
@@ -62,6 +64,7 @@ class Plan:
             data.examples.y.shape[1],
             ending.evaluate if self.validates else None,
             {"keep_best": ending.keep_best} | ({"average": ending.average} if self.judged else {}),
+            (self.step, ending) if are_ours else None,
         )
         repays = self._cost.repays_compiling(config.epochs * self.batches.steps, device)
         engine = start_engine(job, config.engine, device, self.threads, repays)

@@ -46,7 +46,11 @@ class TrainState:
         settings = {
             n: getattr(config, n) for n in ("learning_rate", "weight_decay", "dropout", "l2")
         }
-        settings = {name: value for name, value in settings.items() if np.any(value)}
+        settings = {
+            name: value
+            for name, value in settings.items()
+            if value is not None and np.count_nonzero(value)
+        }
         if config.calibrates:
             settings |= {"doubt": 0, **dict(zip(TEMPERATURES, TEMPERATURE_GRID))}
         for name, value in settings.items():

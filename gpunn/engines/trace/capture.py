@@ -1,7 +1,8 @@
 """Trace a job's functions. Inputs and outputs are named, and back ends find memory by name."""
 
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +54,22 @@ class ForwardTrace:
     x: Shape = field(compare=False)
 
 
+def _remembered(trace: Callable[[Job, int], StepTrace]) -> Callable[[Job, int], StepTrace]:
+    """Tracing takes a millisecond or two, which shows beside a small job."""
+    slot: Callable[[Any], list[StepTrace]] = functools.lru_cache(maxsize=32)(lambda key: [])
+
+    @functools.wraps(trace)
+    def remembering(job: Job, rows: int) -> StepTrace:
+        shapes = tuple((name, a.shape[1:]) for name, a in (job.parameters | job.state).items())
+        found = slot((job.key, shapes, job.targets, job.dtype, rows)) if job.key else []
+        if not found:
+            found.append(trace(job, rows))
+        return found[0]
+
+    return remembering
+
+
+@_remembered
 def trace_step(job: Job, rows: int) -> StepTrace:
     """Both halves of a step, with `gradients` taking `rows` rows at a time, and the updates."""
     gradients, adjust = _trace_sums(job, job.step.gradients, rows), Tracer(job.dtype)
@@ -66,6 +83,7 @@ def trace_step(job: Job, rows: int) -> StepTrace:
     return _assembled(job, rows, gradients, adjust.graph, {n: x.graph for n, x in updates.items()})
 
 
+@_remembered
 def trace_evaluation(job: Job, rows: int) -> StepTrace:
     """`job.evaluate` as a step that adjusts nothing, so that a back end runs it as it does one.
 

@@ -49,9 +49,9 @@ class Graph:
         self, op: str, args: tuple[Node, ...], shape: Shape, kind: Kind, detail: Any = None
     ) -> Node:
         key = (op, args, shape, kind, repr(detail))  # repr tells 0.0 from -0.0
-        if key not in self._nodes:
-            self._nodes[key] = Node(len(self._nodes), op, args, shape, kind, detail)
-        return self._nodes[key]
+        if (node := self._nodes.get(key)) is None:
+            node = self._nodes[key] = Node(len(self._nodes), op, args, shape, kind, detail)
+        return node
 
     def live(self) -> list[Node]:
         """The nodes that some output needs."""

@@ -215,7 +215,7 @@ class Tracer:
         return self.graph.add("cast", (node,), node.shape, kind)
 
     def _constant(self, value: Any, kind: Kind, shape: Shape) -> Node:
-        if not isinstance(value, Real):
+        if not isinstance(value, float | int | Real):
             raise TraceError(f"A trace takes Python numbers, but not a {type(value).__name__}.")
         return self.graph.add("constant", (), shape, kind, self.dtypes[kind].type(value).item())
 
@@ -227,6 +227,8 @@ class Tracer:
 
 
 def _common_kind(*operands: Any) -> Kind:
+    if isinstance(operands[0], Traced) and operands[0].node.kind == "float":
+        return "float"
     kinds = {operand.node.kind for operand in operands if isinstance(operand, Traced)}
     numbers = [operand for operand in operands if not isinstance(operand, Traced | bool)]
     if kinds == {"bool"} and not numbers:
@@ -237,6 +239,8 @@ def _common_kind(*operands: Any) -> Kind:
 
 
 def _broadcast(args: tuple[Node, ...]) -> Shape:
+    if len(shapes := {arg.shape for arg in args} - {SCALAR}) <= 1:  # the usual case, fast
+        return shapes.pop() if shapes else SCALAR
     rows, columns = max(arg.shape[0] for arg in args), max(arg.shape[1] for arg in args)
     if any(arg.shape[0] not in (1, rows) or arg.shape[1] not in (1, columns) for arg in args):
         raise TraceError(f"Shapes {[arg.shape for arg in args]} do not broadcast together.")
