@@ -22,7 +22,7 @@ def resolve(given: Config, targets: Targets, rows: int) -> Config:
     usual: Values = RECIPES[recipe](task, rows) | {"recipe": recipe}
     if given.start:
         usual |= {"learning_rate": usual["learning_rate"] * _FINE_TUNING_RATE, "schedule": Cosine()}
-    config = Config(**usual | inherited | chosen | {"task": task})
+    config = replace(Config(**usual | inherited | chosen), task=task)
     _check(config, given)
     # A generous limit must not stretch the start of a run, which may be all there is of it.
     stretch = config.epochs / usual["epochs"]
