@@ -16,10 +16,10 @@ from gpunn.errors import (
 )
 from gpunn.model import Model, load
 from gpunn.network.activations import LeakyReLU
-from gpunn.network.losses import BinaryCrossEntropy, CrossEntropy, Huber
+from gpunn.network.losses import BinaryCrossEntropy, CrossEntropy, Huber, Tweedie
 from gpunn.network.optimizers import SGD, Adam
 from gpunn.network.schedules import Cosine, Cyclic, Exponential, Linear
-from gpunn.training.api import train
+from gpunn.training.api import train, tune
 from gpunn.training.stages import Epoch
 
 __version__ = "0.1.0"
@@ -46,10 +46,12 @@ __all__ = [
     "OutOfMemoryError",
     "RankError",
     "TraceError",
+    "Tweedie",
     "available_devices",
     "compare_devices",
     "load",
     "train",
+    "tune",
 ]
 
 for _name in __all__:  # so that a pickle names only what is public

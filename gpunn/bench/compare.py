@@ -134,7 +134,7 @@ def _variants(
         raise InputError('sweep must be {"width": [...]} or {"batch_size": [...]}.')
     if name == "batch_size":
         return name, [(int(value), {name: value}) for value in values]
-    usual = RECIPES[settings.recipe or "tabular"]("classification", 1)
+    usual = RECIPES.get(settings.recipe, RECIPES["tabular"])("classification", 1)
     depth = len(settings.hidden or usual["hidden"])
     return name, [(int(value), {"hidden": (value,) * depth}) for value in values]
 

@@ -17,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in fit.train, use.predict, use.evaluate, bench.bench, bench.devices:
+for command in fit.train, fit.tune, use.predict, use.evaluate, bench.bench, bench.devices:
     app.command()(command)
 
 

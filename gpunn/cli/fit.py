@@ -1,4 +1,4 @@
-"""`gpunn train`."""
+"""`gpunn train` and `gpunn tune`."""
 
 import inspect
 import time
@@ -14,6 +14,7 @@ from gpunn.cli.curves import plot_curves
 from gpunn.cli.files.request import FileTable
 from gpunn.cli.metrics import report, truths
 from gpunn.cli.reading import (
+    as_groups,
     as_targets,
     describe_columns,
     read_for_model,
@@ -26,27 +27,32 @@ from gpunn.cli.terminal import say
 from gpunn.figures import image_format
 from gpunn.model import Model, load
 from gpunn.training import signals
-from gpunn.training.api import fit
+from gpunn.training.api import TRIALS, fit
 from gpunn.training.config import OPTIONS, Config
-from gpunn.training.dataset import Dataset
+from gpunn.training.labelled import Labelled
 from gpunn.training.stages import Result
 
 Names = list[str] | None
 _TRAINING = "Training (the recipe chooses unless given)"
+_TRIALS_SHOWN = 5
 
 
 def _with_training_flags(command: Any) -> Any:
     """Put a flag for each of `Config`'s options that has one in place of **options."""
-    *own, _ = (signature := inspect.signature(command)).parameters.values()
+    *own, _ = inspect.signature(command).parameters.values()
     for name, option in OPTIONS.items():
         if option.flag_type:
             flag = typer.Option(help=option.help, rich_help_panel=_TRAINING)
             annotation = Annotated[option.flag_type | None, flag]  # type: ignore[name-defined]
             keyword = inspect.Parameter.KEYWORD_ONLY
             own.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
-    command.__signature__ = signature.replace(parameters=own)
-    command.__annotations__ = {parameter.name: parameter.annotation for parameter in own}
+    _set_parameters(command, own)
     return command
+
+
+def _set_parameters(command: Any, parameters: list[inspect.Parameter]) -> None:
+    command.__signature__ = inspect.Signature(parameters)
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
 
 
 @_with_training_flags
@@ -69,6 +75,7 @@ def train(
     **options: Any,
 ) -> None:
     """Train a model on a table, and report how well it predicts rows that it has not seen."""
+    trials, groups = options.pop("trials", 0), options.pop("groups")
     checkpoint, start_file = (options[n] and Path(options[n]) for n in ("checkpoint", "start"))
     options["hidden"] = flags.whole_numbers("--hidden", options["hidden"])
     options["start"] = start_file and load(start_file)
@@ -79,13 +86,16 @@ def train(
         image_format(plot)
     targets, given = split_names(target), flags.file_format(context.params)
     chosen = replace(given, categories=split_names(category), ignored=split_names(ignore))
+    kept = [groups] if groups else []
     if origin := config.origin:
-        table = read_for_model(file, origin.encoding, origin.targets, chosen, targets)
+        table = read_for_model(file, origin.encoding, origin.targets, chosen, targets, kept)
     else:
-        table = read_for_training(file, targets, chosen, config.implied_task)
+        table = read_for_training(file, targets, chosen, config.implied_task, kept)
+    if groups:
+        options["groups"] = as_groups(table)
     tests: list[FileTable] = []
 
-    def before_training(data: Dataset) -> None:
+    def before_training(data: Labelled) -> None:
         describe_columns(data.encoding, data.targets)
         if test:  # a fault in this file should not cost a training run
             spelled = with_spellings(data.encoding, data.targets, table)
@@ -103,7 +113,7 @@ def train(
     model, start = None, time.perf_counter()
     try:
         with signals.handled():
-            result = fit(table.X, as_targets(table.y), options, preview=before_training)
+            result = fit(table.X, as_targets(table.y), options, before_training, trials)
             model = result.model
             seconds, epochs = (
                 time.perf_counter() - start,
@@ -111,6 +121,9 @@ def train(
             )
             where = f"{model.device} ({model.engine})"
             say(f"Trained in {seconds:.1f} s on {where}; kept epoch {model.best_epoch} of {epochs}")
+            say(f"Recipe: {model.recipe}")
+            if trials:
+                say(model.trials.head(_TRIALS_SHOWN).to_string(index=False))
             is_saved = not output or saved(model, output)
     except BaseException as error:
         is_asked = isinstance(error, KeyboardInterrupt | SystemExit)
@@ -128,6 +141,18 @@ def train(
     _report(result, table, tests)
     if not is_saved:
         raise typer.Exit(1)
+
+
+def tune(**arguments: Any) -> None:
+    """Search for better settings than train's, in up to ten times as long."""
+    train(**arguments)
+
+
+_Trials = Annotated[int, typer.Option(min=1, help="How many settings to try.")]
+_trials = inspect.Parameter(
+    "trials", inspect.Parameter.KEYWORD_ONLY, default=TRIALS, annotation=_Trials
+)
+_set_parameters(tune, [*inspect.signature(train).parameters.values(), _trials])
 
 
 def _report(result: Result, table: FileTable, tests: list[FileTable]) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,15 @@ from gpunn.tables.tasks import Task
 
 
 def read_for_training(
-    path: Path, targets: Sequence[str], given: Format, task: Task | None = None
+    path: Path,
+    targets: Sequence[str],
+    given: Format,
+    task: Task | None = None,
+    kept: Sequence[str] = (),
 ) -> FileTable:
-    return _with_targets(_read(path, Wanted(dict.fromkeys(targets), task=task), given), given)
+    return _with_targets(
+        _read(path, Wanted(dict.fromkeys(targets), kept=kept, task=task), given), given
+    )
 
 
 def read_for_model(
@@ -71,6 +78,15 @@ def with_spellings(
     return replace(encoding, columns=columns), replace(targets, spellings=spellings)
 
 
+def as_groups(table: FileTable) -> Any:
+    """The one column that was kept as text."""
+    ((name, cells),) = table.kept.items()
+    groups = pd.Series(cells, table.X.index, name=name).str.strip()
+    for row in np.flatnonzero(groups.map(fold).isin(MISSING)).tolist():
+        raise InputError(f"The group at {place(table.X, row)} is missing. Give that row a group.")
+    return groups
+
+
 def as_targets(y: Any) -> Any:
     """One column as a Series, so that predictions are flat."""
     return y.iloc[:, 0] if y.shape[1] == 1 else y
@@ -112,7 +128,8 @@ def _with_targets(table: FileTable, given: Format) -> FileTable:
     if not has_targets.any():
         raise InputError("Every row's target is missing. Check --target and --missing.")
     say(f"  left out, as the target is missing: {np.count_nonzero(~has_targets):,} rows")
-    return replace(table, X=table.X[has_targets], y=table.y[has_targets])
+    kept = {name: list(compress(cells, has_targets)) for name, cells in table.kept.items()}
+    return replace(table, X=table.X[has_targets], y=table.y[has_targets], kept=kept)
 
 
 def _describe_unseen(X: Any, inputs: dict[str, Column]) -> None:

@@ -1,6 +1,7 @@
 """The fitted model."""
 
 import copy
+import operator
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -22,6 +23,7 @@ from gpunn.model.prediction import map_outputs
 from gpunn.network import metrics
 from gpunn.network.activations import ACTIVATIONS, Activation
 from gpunn.network.losses import predictions
+from gpunn.tables.intake import is_float64
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.tasks import Task
 
@@ -34,7 +36,10 @@ class Weights(list[tuple[Host, Host]]):
         self.fitted = fitted
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
+        return operator.attrgetter("weights"), (Model(self.fitted),), list(self)
+
+    def __setstate__(self, layers: list[tuple[Host, Host]]) -> None:
+        self[:] = layers  # which may have been changed since
 
 
 class Model:
@@ -80,19 +85,32 @@ class Model:
     def weights(self) -> list[tuple[Host, Host]]:
         """`[(W, b), ...]` on the encoded inputs, with W of shape (fan_in, fan_out)."""
         if len(self.fitted.members) > 1:
-            raise AttributeError("An ensemble has no single weights. Use model.members[i].weights.")
+            raise AttributeError(
+                "An ensemble has no single weights. Use model.members[0].weights, or train with "
+                "members=1."
+            )
         return Weights(self.fitted)
 
     @property
     def history(self) -> dict[str, list[float]]:
-        """A value per epoch under each name; for an ensemble, the mean over its members."""
+        """A value per epoch under each name; for an ensemble, the mean over its members, of
+        which any that has stopped counts with its last value."""
         histories = [member.history for member in self.fitted.members]
         if len(histories) == 1:
             return histories[0]
-        return {
-            name: [sum(values) / len(values) for values in zip(*(h[name] for h in histories))]
-            for name in histories[0]
-        }
+        epochs, means = max(len(history["loss"]) for history in histories), {}
+        for name in histories[0]:
+            each = [own[name] + own[name][-1:] * (epochs - len(own[name])) for own in histories]
+            means[name] = np.mean(each, axis=0).tolist()
+        return means
+
+    @property
+    def trials(self) -> Any:
+        """For a model from `tune`, a frame of the settings tried, the best first; or else None."""
+        import pandas as pd
+
+        trials = [t | {"hidden": tuple(t["hidden"])} for t in self.fitted.trials or ()]
+        return pd.DataFrame(trials) if trials else None
 
     @property
     def best_epoch(self) -> int:
@@ -106,7 +124,7 @@ class Model:
     def predict_proba(self, X: Any) -> Any:
         """A column for each of `classes`. Rows sum to 1, unless the task is multilabel."""
         self._require_classes()
-        return like(self._map(X, self._average), X)
+        return like(self._map(X, self._average, proba=True), X)
 
     def predict_members(self, X: Any, *, probabilities: bool = False) -> Any:
         """Each member's `predict`, or its `predict_proba`, along a new first axis."""
@@ -118,7 +136,7 @@ class Model:
             decoded = [finish([z]) for z in outputs]
             return device_of(decoded[0]).xp.stack(decoded, axis=1)
 
-        return like(self._map(X, each).swapaxes(0, 1), X)
+        return like(self._map(X, each, proba=probabilities).swapaxes(0, 1), X)
 
     def score(self, X: Any, y: Any) -> float:
         """Accuracy, with a multilabel row right only if all its labels are; or R² for numbers."""
@@ -159,10 +177,13 @@ class Model:
         shape = (f"{count} x " if count > 1 else "") + "-".join(map(str, sizes))
         return f"<gpunn.Model: {self.task}, {shape}, {self.engine} on {self.device}>"
 
-    def _map(self, X: Any, finish: Callable[[list[Array]], Array]) -> Array:
+    def _map(self, X: Any, finish: Callable[[list[Array]], Array], *, proba: bool = False) -> Array:
+        needs_digits = proba or self.task == "regression"
         fitted, device = self.fitted, self._device
         table = fitted.encoding.select(X, others=fitted.targets.names or (), device=device)
         fitted.encoding.warn_of_unseen(table)
+        if needs_digits and is_float64(table):
+            fitted = fitted.in_float64
         members = [member.parameters for member in fitted.members]
         with (device_of(table) if device == CPU else device).current():
             return map_outputs(fitted.network, members, fitted.encoding, table, device, finish)

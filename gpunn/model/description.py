@@ -16,6 +16,7 @@ from gpunn.tables.columns import Column
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.scaling import Scaling
 from gpunn.tables.spelling import Spelling
+from gpunn.tables.statistics import Statistic
 from gpunn.tables.targets import Targets
 
 STORED_LOSSES = {**LOSSES, "sigmoid_squared": SigmoidSquared}
@@ -28,22 +29,26 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
         arrays |= {f"{index}.{name}": array for name, array in member.parameters.items()}
         arrays |= {f"{index}.{name}": np.array(v, float) for name, v in member.history.items()}
     if encoding.scaling:
-        arrays |= {f"inputs.{name}": array for name, array in vars(encoding.scaling).items()}
+        arrays |= {f"inputs.{n}": np.asarray(a) for n, a in vars(encoding.scaling).items()}
+    for own in encoding.statistics:
+        arrays |= {f"statistics.{own.column}": own.inputs, f"values.{own.column}": own.values}
     if targets.centre is not None and targets.scale is not None:
         arrays |= {"targets.centre": targets.centre, "targets.scale": targets.scale}
     description = {
         "layers": describe_layers(fitted.network),
         "activation": describe_part(fitted.network.activation, ACTIVATIONS),
         "loss": describe_part(fitted.loss, STORED_LOSSES),
-        **{name: getattr(fitted, name) for name in ("link", "recipe", "engine")},
+        **{name: getattr(fitted, name) for name in ("link", "recipe", "engine", "trials")},
         "members": [{"history": list(m.history), "epoch": m.epoch} for m in fitted.members],
         "inputs": {
             "names": encoding.names,
             "columns": [asdict(column) for column in encoding.columns],
             "dtype": encoding.dtype,
+            "statistics": [statistic.column for statistic in encoding.statistics],
         },
         "targets": {
             **{n: getattr(targets, n) for n in ("task", "width", "is_flat", "dtype", "names")},
+            "spans_decades": targets.spans_decades,
             "spellings": [asdict(spelling) for spelling in targets.spellings],
         },
         "classes": None,
@@ -83,13 +88,18 @@ def restore(description: Any, arrays: dict[str, Host], activation: Activation | 
         description[k] for k in ("inputs", "targets", "classes", "loss")
     )
     columns = [Column(**c | {"spelling": _spelling(c["spelling"])}) for c in inputs["columns"]]
-    scaling = Scaling(**section("inputs.")) if section("inputs.") else None
+    saved = section("inputs.")
+    scaling = Scaling(squashes=bool(saved.pop("squashes")), **saved) if saved else None
+    statistics = [
+        Statistic(column, arrays[f"statistics.{column}"], arrays[f"values.{column}"])
+        for column in inputs["statistics"]
+    ]
     return Fitted(
         network,
         members,
         description["link"],
         STORED_LOSSES[loss["name"]](**loss["settings"]) if loss and "name" in loss else None,
-        Encoding(inputs["names"], columns, scaling, inputs["dtype"]),
+        Encoding(inputs["names"], columns, scaling, inputs["dtype"], statistics),
         Targets(
             **targets | {"spellings": list(map(_spelling, targets["spellings"]))},
             classes=classes and np.array(classes["values"], classes["dtype"]),
@@ -97,6 +107,7 @@ def restore(description: Any, arrays: dict[str, Host], activation: Activation | 
         ),
         description["recipe"],
         description["engine"],
+        description["trials"],
     )
 
 

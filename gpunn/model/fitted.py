@@ -1,6 +1,8 @@
 """All that training learns, as plain data on the host."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
 
 from gpunn.backend.device import Host
 from gpunn.network.losses import Loss
@@ -26,7 +28,9 @@ class Fitted:
     targets: Targets
     recipe: str
     engine: str
+    trials: list[dict[str, Any]] | None = None  # of the search that found it
 
+    @cached_property
     def in_float64(self) -> "Fitted":
         members = [
             replace(m, parameters={name: a.astype(float) for name, a in m.parameters.items()})

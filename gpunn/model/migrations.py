@@ -16,6 +16,7 @@ from gpunn.network.network import Network, perceptron
 from gpunn.tables.columns import Column
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.levels import FEW_LEVELS
+from gpunn.tables.scaling import Scaling
 from gpunn.tables.spelling import Spelling
 from gpunn.tables.targets import Targets
 
@@ -33,11 +34,18 @@ def upgrade(description: Any, arrays: dict[str, Host], version: int) -> None:
     if version == 1:
         matrices = [arrays[f"0.weights{d}"] for d in range(description["members"][0]["layers"])]
         is_scaled, inputs = "inputs.centre" in arrays, description["inputs"]
-        recipe, loss = _recipe_1(is_scaled, description["activation"], description["link"])
+        facts = description["activation"], description["link"], description["targets"]["task"]
+        recipe, loss = _recipe_1(is_scaled, *facts, matrices[-1].shape[1])
         description["layers"] = describe_layers(_network_1(matrices, Identity(), is_scaled))
-        description |= {"recipe": recipe, "loss": describe_part(loss, STORED_LOSSES)}
+        description |= {
+            "recipe": recipe,
+            "loss": describe_part(loss, STORED_LOSSES),
+            "trials": None,
+        }
         inputs["columns"] = [asdict(_column_1(column)) for column in inputs["columns"]]
-        description["targets"]["spellings"] = []
+        inputs["statistics"], description["targets"]["spellings"] = [], []
+        if is_scaled:
+            arrays["inputs.squashes"] = np.array(True)
 
 
 def upgrade_estimator(state: dict[str, Any], version: int) -> None:
@@ -48,8 +56,16 @@ def upgrade_estimator(state: dict[str, Any], version: int) -> None:
         state["_solver"] = {"variables": variables, "steps": old.steps, "slowdown": old.slowdown}
 
 
-def _recipe_1(is_scaled: bool, activation: Any, link: str) -> tuple[str, losses.Loss]:
-    if not is_scaled and link == "sigmoid" and activation.get("name") == "sigmoid":
+def _recipe_1(
+    is_scaled: bool, activation: Any, link: str, task: str, outputs: int
+) -> tuple[str, losses.Loss]:
+    """Format 1 did not say, but only `classic` gives each class, or a number, a sigmoid."""
+    is_squashed = {
+        "classification": outputs > 1,
+        "regression": True,
+        "multilabel": activation.get("name") == "sigmoid",
+    }
+    if not is_scaled and link == "sigmoid" and is_squashed[task]:
         return "classic", losses.SigmoidSquared()
     return "tabular" if is_scaled else "plain", _LOSSES_1[link]
 
@@ -73,14 +89,16 @@ class _Fitted1(Fitted):
         inputs, targets, activation = old["encoding"], vars(old["targets"]), old["activation"]
         is_scaled = inputs.scaling is not None
         network = _network_1([w for w, _ in old["members"][0].layers], activation, is_scaled)
-        recipe, loss = _recipe_1(is_scaled, describe_part(activation, ACTIVATIONS), old["link"])
+        facts = describe_part(activation, ACTIVATIONS), old["link"], targets["task"]
+        recipe, loss = _recipe_1(is_scaled, *facts, network.sizes[-1])
         columns = [_column_1(vars(column)) for column in inputs.columns]
+        scaling = Scaling(**vars(inputs.scaling)) if is_scaled else None
         upgraded = Fitted(
             network,
             [Member(network.named(m.layers), m.history, m.epoch) for m in old["members"]],
             old["link"],
             loss,
-            Encoding(inputs.names, columns, inputs.scaling, inputs.dtype),
+            Encoding(inputs.names, columns, scaling, inputs.dtype),
             Targets(**{f.name: targets[f.name] for f in fields(Targets) if f.name in targets}),
             recipe,
             old["engine"],

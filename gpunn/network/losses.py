@@ -175,6 +175,26 @@ class Poisson:
         return xp.exp(z) - y
 
 
+@dataclass(frozen=True)
+class Tweedie:
+    """Half the Tweedie deviance of the mean e^z, for amounts whose spread grows with their size."""
+
+    power: float = 1.5
+    link: ClassVar[str] = "exp"
+
+    def __post_init__(self) -> None:
+        if not 1 < self.power < 2:
+            raise InputError(f"power must be above 1 and below 2, not {self.power}.")
+
+    def value(self, z: Array, y: Array, xp: Namespace) -> Array:
+        a, b = 1 - self.power, 2 - self.power
+        perfect = xp.where(y > 0, xp.exp(b * xp.log(xp.where(y > 0, y, 1.0))), 0.0) / (a * b)
+        return row_sum(perfect - y * xp.exp(a * z) / a + xp.exp(b * z) / b, xp)
+
+    def slope(self, z: Array, y: Array, xp: Namespace) -> Array:
+        return xp.exp((2 - self.power) * z) - y * xp.exp((1 - self.power) * z)
+
+
 LOSSES: dict[str, type[Loss]] = {
     "cross_entropy": CrossEntropy,
     "binary_cross_entropy": BinaryCrossEntropy,
@@ -182,4 +202,5 @@ LOSSES: dict[str, type[Loss]] = {
     "absolute": Absolute,
     "huber": Huber,
     "poisson": Poisson,
+    "tweedie": Tweedie,
 }

@@ -53,6 +53,11 @@ class Cyclic:
         wave = (1 - xp.cos(2 * math.pi * xp.log2(1 + lengths * t))) / 2
         return xp.maximum(wave, 1e-3)  # or a run of one step would learn nothing
 
+    def ends(self) -> list[float]:
+        """When each cycle is over."""
+        cycles = self.cycles or 4
+        return [(2**cycle - 1) / (2**cycles - 1) for cycle in range(1, cycles + 1)]
+
 
 SCHEDULES: dict[str, type[Schedule]] = {
     "constant": Constant,

@@ -130,7 +130,8 @@ class BaseMLP(Parameters, Versioned, ABC):
             weight = np.where(weight < np.finfo(dtype).tiny, 0, weight).astype(dtype)
         if not incremental:
             self.__dict__.pop("_solver", None)
-        self._solve(Examples(X, y.astype(dtype), weight), pair, hidden, incremental)
+        encoding = Encoding.as_given(X.shape[1], np.dtype(dtype).name)
+        self._solve(Examples(X, encoding, y.astype(dtype), weight), pair, hidden, incremental)
 
     def _checked(self, X: Any, y: Any, *, reset: bool) -> tuple[Any, Any]:
         floats, sparse = (np.float64, np.float32), scipy.sparse.issparse(X)
@@ -163,10 +164,12 @@ class BaseMLP(Parameters, Versioned, ABC):
         if pair:
             X, y = self._checked(*pair, reset=False)
             pair = Examples(
-                X, self._encode(y, is_new=False, incremental=True)[0].astype(dtype), None
+                X,
+                own.encoding,
+                self._encode(y, is_new=False, incremental=True)[0].astype(dtype),
+                None,
             )
             held = np.arange(len(y), dtype=np.int32)
-        encoding = Encoding.as_given(own.table.shape[1], dtype)
         targets = Targets(self._task, own.y.shape[1], False, dtype, None)
         descent = Descent(self, rows)
         config = Config(
@@ -191,7 +194,7 @@ class BaseMLP(Parameters, Versioned, ABC):
         )
         try:
             trainer = Trainer(
-                config, Dataset(own, [rows], [held], pair, encoding, targets, Ranks())
+                config, Dataset(own, [rows], [held], pair, own.encoding, targets, Ranks())
             )
         except InputError:  # in scikit-learn's words, once our faster check fails
             for examples in filter(None, (own, pair)):

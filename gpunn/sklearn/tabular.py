@@ -22,8 +22,8 @@ from gpunn.tables.tasks import Task
 from gpunn.training.api import train
 from gpunn.training.config import OPTIONS, Config
 
-# fit takes the first two, and the seed is random_state. A communicator cannot be cloned.
-_NOT_SHARED = {"sample_weight", "task", "class_weight", "seed", "comm"}
+# fit takes the first three, and the seed is random_state. A communicator cannot be cloned.
+_NOT_SHARED = {"sample_weight", "groups", "task", "class_weight", "seed", "comm"}
 _DEFAULTS = {name: getattr(Config, name) for name in OPTIONS if name not in _NOT_SHARED}
 _Parameters: Any = make_dataclass(
     "Parameters",
@@ -44,7 +44,7 @@ class _Tabular(_Parameters, Versioned):  # type: ignore[misc]
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
         return tags
 
-    def _train(self, X: Any, y: Any, task: Task, sample_weight: Any, pair: tuple[Any, Any]) -> None:
+    def _train(self, X: Any, y: Any, task: Task, pair: tuple[Any, Any], **by_row: Any) -> None:
         options = self.get_params(deep=False)
         seed = options.pop("random_state")
         if not isinstance(seed, Integral):
@@ -52,11 +52,11 @@ class _Tabular(_Parameters, Versioned):  # type: ignore[misc]
         if pair[0] is not None or pair[1] is not None:
             options["validation"] = pair
         table = self._table(X, reset=True)
-        self.model_ = train(table, y, task=task, sample_weight=sample_weight, seed=seed, **options)
+        self.model_ = train(table, y, task=task, seed=seed, **by_row, **options)
 
     def _in_float64(self) -> Model:
         """In float32, a row's last digits depend on its neighbours, which scikit-learn forbids."""
-        return Model(self.model_.fitted.in_float64(), self.model_.device)
+        return Model(self.model_.fitted.in_float64, self.model_.device)
 
     def _table(self, X: Any, *, reset: bool) -> Any:
         if not reset:
@@ -80,14 +80,24 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
     class_weight: Any = None
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
     ) -> Self:
         is_declared = str(getattr(y, "dtype", "")) == "category"
         y = column_or_1d(_checked_targets(X, y), warn=True)
         if not is_declared:
             check_classification_targets(y)
-        self._train(X, y, "classification", sample_weight, (X_val, y_val))
-        self.classes_ = np.asarray(self.model_.classes).astype(y.dtype)
+        self._train(
+            X, y, "classification", (X_val, y_val), sample_weight=sample_weight, groups=groups
+        )
+        classes = np.asarray(self.model_.classes)  # a start model's may be longer than any in y
+        self.classes_ = classes if y.dtype.kind == "U" else classes.astype(y.dtype)
         return self
 
     def predict(self, X: Any) -> Host:
@@ -106,13 +116,27 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     """Parameters are those of `gpunn.train`, with `random_state` for `seed`. See `model_`."""
 
     def fit(
-        self, X: Any, y: Any, sample_weight: Any = None, *, X_val: Any = None, y_val: Any = None
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        groups: Any = None,
+        X_val: Any = None,
+        y_val: Any = None,
     ) -> Self:
         if y is None:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
         checked = check_array(_checked_targets(X, y), ensure_2d=False, input_name="y")
         has_names = column_names(as_frame(y)) and checked.ndim > 1
-        self._train(X, y if has_names else checked, "regression", sample_weight, (X_val, y_val))
+        self._train(
+            X,
+            y if has_names else checked,
+            "regression",
+            (X_val, y_val),
+            sample_weight=sample_weight,
+            groups=groups,
+        )
         return self
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:

@@ -14,7 +14,7 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.errors import InputError
 from gpunn.tables import dates, levels, numerals
-from gpunn.tables.spelling import Kind, Place, Spelling
+from gpunn.tables.spelling import Kind, Place, Spelling, fold
 from gpunn.tables.text import TextColumn, guess_kind
 
 _GUESS_ROWS = 5000
@@ -28,6 +28,7 @@ class Column:
     spelling: Spelling = field(default_factory=Spelling)
     is_declared: bool = False  # it was a categorical in training
     loose_hashes: list[str] | None = None  # if `levels` are hashes: those of their loose forms
+    one_hot: int | None = None  # how many levels, from the first, have an input each; None for all
 
     @classmethod
     def fit(cls, series: Any, place: Place) -> "Column":
@@ -35,9 +36,8 @@ class Column:
         kind = _kind(series)
         if kind == "category":
             is_declared = series.dtype.name == "category"
-            counts = levels.count_levels(_hashable(series), is_declared=is_declared)
-            column = cls(kind, levels.worth_an_input(counts), is_declared=is_declared)
-            return column if levels.are_few(counts) else column.hashed().in_level_order()
+            column = cls(kind, is_declared=is_declared)
+            return column.with_levels(column.count_levels(series))
         series = _typed(series)
         spelling = Spelling(zoned=_is_zoned(series) if series.dtype.kind == "M" else None)
         if _is_text(series):
@@ -48,20 +48,28 @@ class Column:
             spelling = replace(spelling, first_year=int(middle) - 50)
         return cls(kind, spelling=spelling)
 
+    def count_levels(self, series: Any) -> Counter[str]:
+        return levels.count_levels(_hashable(series), is_declared=self.is_declared)
+
+    def with_levels(self, counts: Counter[str]) -> "Column":
+        names = levels.worth_keeping(counts)
+        if levels.are_few(counts):
+            names.sort(key=lambda name: (fold(name), name))
+            return replace(self, levels=names, loose_hashes=None, one_hot=None)
+        # Sorted by hash, since the order of the names would say something of them.
+        common, rare = names[: levels.FEW_LEVELS], names[levels.FEW_LEVELS :]
+        names = [name for part in (common, rare) for name in sorted(part, key=_loose_hash)]
+        return replace(self, levels=names, one_hot=len(common)).hashed()
+
     def hashed(self) -> "Column":
         """The same column, with no level's name in it."""
-        loose = [levels.digest(levels.loosely(name)) for name in self.levels]
+        loose = list(map(_loose_hash, self.levels))
         return replace(self, levels=list(map(levels.digest, self.levels)), loose_hashes=loose)
-
-    def in_level_order(self) -> "Column":
-        """Sorted by hash, since the order of the names would say something of them."""
-        pairs = sorted(zip(self.loose_hashes or (), self.levels))
-        return replace(self, levels=[p[1] for p in pairs], loose_hashes=[p[0] for p in pairs])
 
     @property
     def width(self) -> int:
         """How many inputs a category becomes: two levels share one, as +1 and -1."""
-        return 1 if len(self.levels) == 2 else len(self.levels)
+        return 1 if len(self.levels) == 2 else self.one_hot or len(self.levels)
 
     @property
     def is_unused(self) -> bool:
@@ -142,6 +150,10 @@ def without_marks(numbers: Host, spelling: Spelling) -> Host:
         with contextlib.suppress(ValueError):
             marks.append(float(mark))
     return np.where(np.isin(numbers, marks), np.nan, numbers) if marks else numbers
+
+
+def _loose_hash(name: str) -> str:
+    return levels.digest(levels.loosely(name))
 
 
 def _kind(series: Any) -> Kind:

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from gpunn.tables.names import find_columns, goes_by_name, listed, numbered
 from gpunn.tables.numerals import LARGEST_EXACT
 from gpunn.tables.scaling import Scaling
 from gpunn.tables.spelling import MISSING, fold
+from gpunn.tables.statistics import Statistic
 
 _CHUNK_CELLS = 2**18
 _MANY_ROWS = 20  # enough for some known level to turn up, if the column is the same
@@ -35,10 +36,15 @@ class Encoding:
     columns: list[Column]
     scaling: Scaling | None  # None takes numbers as given
     dtype: str
+    statistics: list[Statistic] = field(default_factory=list)
+    folds: Host | None = None  # only in training: each row's version of the statistics
 
     @classmethod
     def fit(cls, sample: Table, place: CellPlace, *, prepares: bool, dtype: str) -> "Encoding":
-        """`sample` is a frame or a dense array of training rows, whose cells `place` locates."""
+        """`sample` is a frame or a dense array of training rows, whose cells `place` locates.
+
+        This settles what each column holds. Any scaling is left neutral, for a recipe to fit.
+        """
         if prepares and isinstance(sample, np.ndarray) and sample.dtype.kind in "iu":
             may_hold_ids = (abs(sample) > LARGEST_EXACT).any()
             sample = by_position(sample) if may_hold_ids else sample
@@ -52,11 +58,8 @@ class Encoding:
             ]
         plain = cls(names, columns, None, dtype)
         if prepares:
-            numbers = plain._numbers(sample, place, allow_missing=True)
-            fitted = cls(names, columns, Scaling.fit(numbers), dtype)
-            if not fitted.width:
-                raise InputError("X has nothing to learn from: no value in it ever repeats.")
-            return fitted
+            count = plain._numbers(sample, place, allow_missing=True).shape[1]
+            return cls(names, columns, Scaling(np.zeros(count), np.ones(count)), dtype)
         for name, column in zip(plain.labels, columns):
             if column.kind != "number":
                 what = "text or nothing" if column.is_unused else f"a {column.kind}"
@@ -73,7 +76,17 @@ class Encoding:
     @cached_property
     def width(self) -> int:
         numeric = self.scaling.width if self.scaling else len(self.columns)
-        return numeric + sum(column.width for column in self.columns)
+        levels = sum(column.width for column in self.columns)
+        return numeric + levels + sum(statistic.width for statistic in self.statistics)
+
+    @cached_property
+    def numeric(self) -> list[int]:
+        """The number and date columns."""
+        return [index for index, column in enumerate(self.columns) if column.kind != "category"]
+
+    def of_fold(self, fold: int) -> "Encoding":
+        """For any rows, the encoding that this fold's rows had in training."""
+        return replace(self, statistics=[s.version(fold) for s in self.statistics], folds=None)
 
     @property
     def labels(self) -> list[str]:
@@ -120,21 +133,31 @@ class Encoding:
         part, locate = take_rows(table, rows), _locator(table, rows)
         if self.scaling is None:
             return self._numbers(part, locate, allow_missing=False, dtype=self.dtype)
-        scaled = self.scaling.apply(self._numbers(part, locate, allow_missing=True), self.dtype)
-        if not self._needs_frame:
+        numbers = self._numbers(part, locate, allow_missing=True)
+        scaled = self.scaling.apply(numbers, self.dtype)
+        if self.width == self.scaling.width:
             return scaled
-        encoded = np.zeros((len(part), self.width), self.dtype)
-        start = self.scaling.width
+        device, start, codes = device_of(scaled), self.scaling.width, {}
+        encoded = device.xp.zeros((len(part), self.width), dtype=self.dtype)
         encoded[:, :start] = scaled
         for index, column in enumerate(self.columns):
             if column.width:
-                codes = column.codes(part.iloc[:, index])
-                known = np.flatnonzero(codes >= 0)
+                codes[index] = own = column.codes(part.iloc[:, index])
                 if len(column.levels) == 2:
-                    encoded[known, start] = 2 * codes[known] - 1
+                    encoded[:, start] = np.where(own < 0, 0, 2 * own - 1)
                 else:
-                    encoded[known, start + codes[known]] = 1
+                    known = np.flatnonzero((own >= 0) & (own < column.width))
+                    encoded[known, start + own[known]] = 1
                 start += column.width
+        version = 0 if self.folds is None else self.folds[rows]
+        for statistic in self.statistics:
+            if statistic.column in codes:
+                inputs = statistic.of_codes(codes[statistic.column], version)
+            else:
+                cells = to_host(numbers[:, self.numeric.index(statistic.column)])
+                inputs = statistic.of_numbers(cells, version)
+            encoded[:, start : start + statistic.width] = device.put(inputs.astype(self.dtype))
+            start += statistic.width
         return encoded
 
     def chunks(self, table: Table, rows: int) -> Iterator[slice]:
@@ -155,19 +178,15 @@ class Encoding:
             encoded[rows] = self.rows(table, rows)
         return encoded
 
-    def reach(self, table: Table, rows: Host, centre: Host) -> Host:
-        """How far from `centre` each numeric column ever strays in these rows."""
-        farthest = np.zeros_like(centre)
+    def numbers_of(self, table: Table, rows: Host) -> Iterator[Array]:
+        """What scaling starts from, for some of these rows at a time."""
         for chunk in self.chunks(table, len(rows)):
             part = rows[chunk]
-            numbers = self._numbers(
-                take_rows(table, part), _locator(table, part), allow_missing=True
-            )
-            device = device_of(numbers)
-            xp, distances = device.xp, numbers - device.put(centre)
-            distances = xp.where(xp.isnan(distances), 0.0, xp.abs(distances))
-            farthest = np.maximum(farthest, to_host(xp.max(distances, axis=0)))
-        return farthest
+            yield self._numbers(take_rows(table, part), _locator(table, part), allow_missing=True)
+
+    def check_numbers(self, table: Table, rows: Host) -> None:
+        for _ in self.numbers_of(table, rows):
+            pass
 
     def check(self, table: Table) -> None:
         """Raise now whatever encoding some row would raise later."""
@@ -192,9 +211,8 @@ class Encoding:
         self, part: Table, locate: CellPlace, *, allow_missing: bool, dtype: str = "float64"
     ) -> Array:
         """The number and date columns, checked, followed by each date's cycles."""
-        sources: Any = range(len(self.columns))
+        sources = self.numeric
         if is_frame(part):
-            sources = [i for i, column in enumerate(self.columns) if column.kind != "category"]
             part = self._frame_numbers(part, sources, locate)
         numbers = part
         if part.dtype != dtype or not _is_ready(part, dtype):

@@ -7,12 +7,13 @@ import numpy as np
 
 from gpunn.backend.device import Host, device_of, to_host
 from gpunn.backend.ranks import Ranks
-from gpunn.errors import GpunnWarning
+from gpunn.errors import GpunnWarning, InputError
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.frames import column_labels, is_frame
 from gpunn.tables.intake import Table, place, take_rows
 from gpunn.tables.names import listed
 from gpunn.tables.raw_targets import RawTargets
+from gpunn.tables.scaling import Scaling
 from gpunn.tables.targets import Targets
 from gpunn.tables.tasks import Task
 
@@ -36,40 +37,74 @@ def fit_targets(raw: RawTargets, task: Task | None, ranks: Ranks) -> Targets:
     return Targets.fit(replace(raw, values=values, is_categorical=is_categorical), task)
 
 
-def fit_encoding(
+def fit_columns(
     table: Table, rows: Host, rng: np.random.Generator, ranks: Ranks, *, prepares: bool, dtype: str
 ) -> Encoding:
-    wanted = max(1000, _SAMPLE_CELLS // table.shape[1]) if prepares else 1
-    if is_frame(table):
-        wanted = max(wanted, 1000)  # enough to tell what each column holds
+    """What each column holds, which is the same for every recipe that encodes."""
     ranks.require_same({"columns of X": (is_frame(table), table.shape[1], column_labels(table))})
+    wanted = _sample_size(table) if prepares else 1000 if is_frame(table) else 1
+    picked = _sample(table, rows, wanted, rng, ranks)
+    sample, numbers = take_rows(table, picked), ranks.gather(picked)
+    if ranks.size > 1:
+        sample = _pooled_samples(ranks.gather(sample if is_frame(sample) else to_host(sample)))
+
+    def locate(row: int, column: int) -> str:
+        rank = int(np.searchsorted(np.cumsum([len(n) for n in numbers]), row, "right"))
+        where = place(table, int(np.concatenate(numbers)[row]), column)
+        return where if ranks.size == 1 else f"rank {rank}, {where}"
+
+    encoding = Encoding.fit(sample, locate, prepares=prepares, dtype=dtype)
+    if is_frame(table) and any(ranks.gather(len(picked) < len(rows))):
+        encoding = _with_every_level(encoding, table, rows, ranks)
+    if not encoding.width:
+        raise InputError("X has nothing to learn from: no value in it ever repeats.")
+    _warn_of_unused(encoding)
+    return encoding
+
+
+def sample_numbers(
+    encoding: Encoding, table: Table, rows: Host, rng: np.random.Generator, ranks: Ranks
+) -> Host:
+    picked = _sample(table, rows, _sample_size(table), rng, ranks)
+    own = np.concatenate([to_host(part) for part in encoding.numbers_of(table, picked)])
+    return np.concatenate(ranks.gather(own))
+
+
+def with_rare_flags(
+    scaling: Scaling, encoding: Encoding, table: Table, rows: Host, ranks: Ranks
+) -> Scaling:
+    """A column that was constant in a sample may be a rare flag, which must not be lost."""
+    reach = np.zeros_like(scaling.centre)
+    for numbers in encoding.numbers_of(table, rows):
+        device = device_of(numbers)
+        xp, distances = device.xp, numbers - device.put(scaling.centre)
+        distances = xp.where(xp.isnan(distances), 0.0, xp.abs(distances))
+        reach = np.maximum(reach, to_host(xp.max(distances, axis=0)))
+    reach = np.max(ranks.gather(reach), axis=0)
+    is_lost = (scaling.factor == 0) & (reach > 0)
+    return replace(scaling, factor=np.divide(1, reach, out=scaling.factor.copy(), where=is_lost))
+
+
+def _sample_size(table: Table) -> int:
+    return int(max(1000, _SAMPLE_CELLS // table.shape[1]))
+
+
+def _sample(table: Table, rows: Host, wanted: int, rng: np.random.Generator, ranks: Ranks) -> Host:
     share = wanted / sum(ranks.gather(len(rows)))
-    every_row = rows
-    if share < 1:
-        rows = rows[np.sort(rng.choice(len(rows), max(1, int(share * len(rows))), replace=False))]
-        if is_frame(table):
-            rows = _with_a_value_of_each(table, rows, every_row)
-    with device_of(table).current():
-        sample, numbers = take_rows(table, rows), ranks.gather(rows)
-        if ranks.size > 1:
-            sample = _pooled_samples(ranks.gather(sample if is_frame(sample) else to_host(sample)))
+    if share >= 1:
+        return rows
+    picked = rows[np.sort(rng.choice(len(rows), max(1, int(share * len(rows))), replace=False))]
+    return _with_a_value_of_each(table, picked, rows) if is_frame(table) else picked
 
-        def locate(row: int, column: int) -> str:
-            rank = int(np.searchsorted(np.cumsum([len(n) for n in numbers]), row, "right"))
-            where = place(table, int(np.concatenate(numbers)[row]), column)
-            return where if ranks.size == 1 else f"rank {rank}, {where}"
 
-        encoding = Encoding.fit(sample, locate, prepares=prepares, dtype=dtype)
-        _warn_of_unused(encoding)
-        scaling = encoding.scaling
-        if share >= 1 or scaling is None or scaling.factor.all():
-            return encoding
-        # A column that is constant in the sample may be a rare flag, which must not be lost.
-        reach = np.max(ranks.gather(encoding.reach(table, every_row, scaling.centre)), axis=0)
-        factor = np.divide(
-            1, reach, out=scaling.factor.copy(), where=(scaling.factor == 0) & (reach > 0)
-        )
-        return replace(encoding, scaling=replace(scaling, factor=factor))
+def _with_every_level(encoding: Encoding, frame: Table, rows: Host, ranks: Ranks) -> Encoding:
+    """A sample misses most levels of a column that has many."""
+    columns = list(encoding.columns)
+    for index, column in enumerate(columns):
+        if column.loose_hashes is not None:
+            counts = ranks.gather(column.count_levels(frame.iloc[rows, index]))
+            columns[index] = column.with_levels(sum(counts[1:], counts[0]))
+    return replace(encoding, columns=columns)
 
 
 def _pooled_samples(samples: list[Table]) -> Table:

@@ -101,6 +101,12 @@ def take_rows(table: Table, rows: Host | slice) -> Table:
     return table[rows if isinstance(rows, slice) else device_of(table).put(rows)]
 
 
+def is_float64(table: Table) -> bool:
+    """In any of its columns."""
+    dtypes = table.dtypes if is_frame(table) else [table.dtype]
+    return any(dtype.kind == "f" and dtype.itemsize >= 8 for dtype in dtypes)
+
+
 def is_mapped(table: Table) -> bool:
     while isinstance(table, np.ndarray):
         table = table.base

@@ -1,105 +1,181 @@
-"""Robust scaling of numeric inputs, in float64, on the device where they lie."""
+"""Scaling of numeric inputs, in float64, on the device where they lie."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from gpunn.backend.device import Host, device_of, to_host
-from gpunn.interface import Array, Namespace
-from gpunn.tables.intake import take_rows
+from gpunn.backend.device import Host, device_of
+from gpunn.interface import Array
+from gpunn.tables.sentinels import find_sentinels
 
 _SQUASH = 3.0  # scaled values approach this bound smoothly
 _FAR = 1e12  # squashes to the bound, and its square is finite
 _RAMP_HEIGHT = 0.4  # low, so that a smooth column leads unless its ramps earn their place
-_FEWEST_BINS, _MOST_BINS = 4, 16
-_BIN_ROWS = 40
+_FEWEST_BINS, _MOST_BINS = 4, 32
+_BIN_ROWS = 24
 _MOST_RAMPS = 192
+_LONG_TAIL = 8.0  # in scaled units, for the farthest of all but a few rows
+_TAIL_HEIGHT = 6.0  # of the farthest row in training; a row twice as far gains no more
+_MOST_TAILS = 32
+
+
+def _no_columns() -> Host:
+    return np.zeros(0, np.int64)
+
+
+class _Distribution(NamedTuple):
+    """A column's sorted distinct values, and how often each occurs."""
+
+    values: Host
+    counts: Host
+
+    def quantiles(self, shares: Host | list[float]) -> Host:
+        ends = np.cumsum(self.counts)
+        places = np.multiply(shares, ends[-1] - 1)
+        below, above = (
+            self.values[ends.searchsorted(p(places), "right")] for p in (np.floor, np.ceil)
+        )
+        return np.asarray(below + (above - below) * (places % 1))
+
+    def median_and_spread(self) -> tuple[float, float]:
+        """The spread is the interquartile range."""
+        low, median, high = self.quantiles([0.25, 0.5, 0.75])
+        if low < high or len(self.values) == 1:
+            return median, high - low
+        # Most cells are equal. Unlike the range, this measure ignores one wild cell.
+        others = self.values != median
+        distances = np.repeat(abs(self.values[others] - median), self.counts[others])
+        return median, np.median(distances)
+
+    def mean_and_deviation(self) -> tuple[float, float]:
+        unit = max(abs(self.values).max(), 1e-300)  # in these units, no square overflows
+        values, shares = self.values / unit, self.counts / self.counts.sum()
+        mean = values @ shares
+        return mean * unit, np.sqrt((values - mean) ** 2 @ shares) * unit
+
+    def bin_edges(self, bins: int) -> Host:
+        """Quantiles, but no one value, such as a 0 in most rows, takes up more than a bin."""
+        counts = self.counts
+        while (most := -(-counts.sum() // bins)) < counts.max():
+            counts = np.minimum(counts, most)
+        ends = np.cumsum(counts)
+        ranks = np.linspace(0, ends[-1] - 1, bins + 1).round()
+        return np.asarray(self.values[ends.searchsorted(ranks, "right")])
 
 
 @dataclass(frozen=True)
 class Scaling:
-    """Scaled columns, then indicators of missing cells, then ramps.
+    """Scaled columns; then indicators of missing cells and of sentinels; then ramps, and tails.
 
     A ramp rises across one quantile bin of a column and is flat outside it (Gorishniy et al.,
-    2022). Ramps let a network learn the sharp thresholds that trees find easily.
+    2022). Ramps let a network learn the sharp thresholds that trees find easily. A tail is a
+    column once more, unsquashed, so that its far values keep their proportions.
     """
 
     centre: Host
     factor: Host  # 0 for a constant column
-    flagged: Host  # the columns that had missing cells
-    ramped: Host  # the column of each ramp
-    bins: Host  # (2, ramps): where each starts and ends, in scaled units
+    flagged: Host = field(default_factory=_no_columns)  # the columns that had missing cells
+    ramped: Host = field(default_factory=_no_columns)  # the column of each ramp
+    bins: Host = field(default_factory=lambda: np.zeros((2, 0)))  # ramps' ends, once squashed
+    marked: Host = field(default_factory=_no_columns)  # the column of each sentinel
+    sentinels: Host = field(default_factory=lambda: np.zeros(0))
+    tailed: Host = field(default_factory=_no_columns)  # the column of each tail
+    reaches: Host = field(default_factory=lambda: np.zeros(0))  # of the tails, in scaled units
+    squashes: bool = True
 
     @classmethod
-    def fit(cls, numbers: Array) -> "Scaling":
-        """Centre on the median and divide by the interquartile range."""
-        xp = device_of(numbers).xp
-        low, centre, high = _quantiles(numbers, (0.25, 0.5, 0.75), xp)
-        spread = to_host(high - low)
-        if not spread.all():
-            # Most cells are equal. Unlike the range, this measure ignores one wild cell.
-            distances = xp.where(numbers == centre, xp.nan, xp.abs(numbers - centre))
-            spread = np.where(spread > 0, spread, to_host(_quantiles(distances, (0.5,), xp)[0]))
+    def fit(cls, numbers: Host, *, squashes: bool) -> "Scaling":
+        """By the median and the interquartile range; or unsquashed, by the mean and deviation."""
+        columns, flagged, marked, sentinels = [], [], [], []
+        for index, cells in enumerate(numbers.T):
+            values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
+            # A flag that was always up in training would only mislead once it dropped.
+            if 0 < counts.sum() < len(cells):
+                flagged.append(index)
+            is_sentinel = find_sentinels(values, counts)
+            marked += [index] * int(is_sentinel.sum())
+            sentinels += values[is_sentinel].tolist()
+            own = (values[~is_sentinel], counts[~is_sentinel]) if len(values) else ([0.0], [1])
+            columns.append(_Distribution(*map(np.asarray, own)))
+        measure = _Distribution.median_and_spread if squashes else _Distribution.mean_and_deviation
+        centre, spread = np.array(list(map(measure, columns)), float).reshape(-1, 2).T
         factor = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-300)
-        median = np.nan_to_num(to_host(centre))
-        # A flag that was always up in training would only mislead once it dropped.
-        is_missing = xp.isnan(numbers)
-        flagged = np.flatnonzero(to_host(xp.any(is_missing, axis=0) & xp.any(~is_missing, axis=0)))
-        return cls(median, factor, flagged, *_ramps(_squashed(numbers, median, factor, xp), xp))
+        scaled = [
+            _Distribution(_scaled(column.values, centre[index], factor[index]), column.counts)
+            for index, column in enumerate(columns if squashes else ())
+        ]
+        return cls(
+            centre,
+            factor,
+            np.array(flagged, np.int64),
+            *_ramps(scaled, len(numbers)),
+            np.array(marked, np.int64),
+            np.array(sentinels, float),
+            *_tails(scaled),
+            squashes,
+        )
 
     @property
     def width(self) -> int:
-        return len(self.centre) + len(self.flagged) + len(self.ramped)
+        return sum(map(len, (self.centre, self.flagged, self.marked, self.ramped, self.tailed)))
 
     def apply(self, numbers: Array, dtype: str) -> Array:
         device = device_of(numbers)
         xp = device.xp
-        parts = [scaled := _squashed(numbers, self.centre, self.factor, xp).astype(dtype)]
+
+        def columns(array: Array, which: Host) -> Array:
+            return xp.take(array, device.put(which), axis=1)
+
+        z, more = _scaled(numbers, device.put(self.centre), device.put(self.factor)), []
         if len(self.flagged):
-            flagged = xp.take(numbers, device.put(self.flagged), axis=1)
-            parts.append(xp.isnan(flagged).astype(dtype))
+            more.append(xp.isnan(columns(numbers, self.flagged)))
+        for column, sentinel in zip(self.marked.tolist(), self.sentinels.tolist()):
+            # Near enough, since a float32 copy of the cell is the same sentinel.
+            more.append(xp.abs(numbers[:, column : column + 1] - sentinel) <= 1e-7 * abs(sentinel))
+            z[:, column] = xp.where(more[-1][:, 0], 0.0, z[:, column])
+        scaled = (_squashed(z) if self.squashes else z).astype(dtype)
         if len(self.ramped):
             middle, slope = self.bins.mean(axis=0), _RAMP_HEIGHT / np.diff(self.bins, axis=0)
             middle, slope = (device.put(array.astype(dtype)) for array in (middle, slope))
-            ramps = (xp.take(scaled, device.put(self.ramped), axis=1) - middle) * slope
-            parts.append(xp.minimum(xp.maximum(ramps, -_RAMP_HEIGHT / 2), _RAMP_HEIGHT / 2))
-        return xp.concat(parts, axis=1)
+            more.append(_clipped((columns(scaled, self.ramped) - middle) * slope, _RAMP_HEIGHT / 2))
+        if len(self.tailed):
+            more.append(
+                _clipped(columns(z, self.tailed) / device.put(self.reaches), 2) * _TAIL_HEIGHT
+            )
+        return xp.concat([scaled, *(part.astype(dtype, copy=False) for part in more)], axis=1)
 
 
-@np.errstate(over="ignore")
-def _squashed(numbers: Array, centre: Host, factor: Host, xp: Namespace) -> Array:
-    device = device_of(numbers)
-    z = (numbers - device.put(centre)) * device.put(factor)
-    z = xp.minimum(xp.maximum(xp.where(xp.isnan(z), 0.0, z), -_FAR), _FAR)
-    return z / xp.sqrt(1 + z * z / _SQUASH**2)
+@np.errstate(over="ignore", invalid="ignore")
+def _scaled(numbers: Array, centre: Array, factor: Array) -> Array:
+    xp, z = device_of(numbers).xp, (numbers - centre) * factor
+    return _clipped(xp.where(xp.isnan(z), 0.0, z), _FAR)
 
 
-def _ramps(scaled: Array, xp: Namespace) -> tuple[Host, Host]:
-    rows, ordered = scaled.shape[0], xp.sort(scaled, axis=0, stable=False)
-    columns = np.flatnonzero(to_host(xp.sum(ordered[1:] != ordered[:-1], axis=0)) > 1)
+def _squashed(z: Array) -> Array:
+    return z / device_of(z).xp.sqrt(1 + z * z / _SQUASH**2)
+
+
+def _clipped(values: Array, bound: float) -> Array:
+    xp = device_of(values).xp
+    return xp.minimum(xp.maximum(values, -bound), bound)
+
+
+def _ramps(scaled: list[_Distribution], rows: int) -> tuple[Host, Host]:
+    columns = [index for index, column in enumerate(scaled) if len(column.values) > 2]
     count = min(_MOST_BINS, _MOST_RAMPS // max(1, len(columns)), rows // _BIN_ROWS)
     ramps = []
-    if count >= _FEWEST_BINS:
-        ranks = np.linspace(0, rows - 1, count + 1).round().astype(np.int64)
-        quantiles = to_host(take_rows(ordered, ranks)).round(6)  # narrower bins are only rounding
-        for column in columns:
-            edges = np.unique(quantiles[:, column])
-            ramps += [(column, *ends) for ends in itertools.pairwise(edges) if len(edges) > 2]
+    for column in columns if count >= _FEWEST_BINS else ():
+        # Narrower bins are only rounding.
+        edges = np.unique(_squashed(scaled[column].bin_edges(count)).round(6))
+        ramps += [(column, *ends) for ends in itertools.pairwise(edges) if len(edges) > 2]
     table = np.array(ramps, np.float64).reshape(-1, 3).T
     return table[0].astype(np.int64), table[1:]
 
 
-def _quantiles(numbers: Array, shares: tuple[float, ...], xp: Namespace) -> list[Array]:
-    """Per column, ignoring NaN. CuPy has no nanquantile."""
-    ordered = xp.sort(numbers, axis=0, stable=False)  # NaN goes last
-    last = xp.maximum(xp.sum(~xp.isnan(numbers), axis=0, keepdims=True) - 1, 0)
-    results = []
-    for share in shares:
-        position = last * share
-        below, above = (
-            xp.take_along_axis(ordered, xp.astype(rounded(position), xp.int64), axis=0)
-            for rounded in (xp.floor, xp.ceil)
-        )
-        results.append((below + (above - below) * (position % 1))[0, :])
-    return results
+def _tails(scaled: list[_Distribution]) -> tuple[Host, Host]:
+    lengths = np.array([abs(column.quantiles([0.005, 0.995])).max() for column in scaled])
+    longest = np.sort(np.argsort(-lengths, kind="stable")[:_MOST_TAILS])
+    tailed = longest[lengths[longest] > _LONG_TAIL]
+    return tailed, np.array([abs(scaled[column].values).max() for column in tailed], float)

@@ -1,35 +1,72 @@
-"""Which rows are held out."""
+"""Which rows are held out, and the folds that target statistics leave out in turn."""
+
+from typing import NamedTuple
 
 import numpy as np
 
 from gpunn.backend.device import Host
+from gpunn.backend.ranks import Ranks
+from gpunn.errors import InputError
 
+FOLDS = 8  # as many as the default has members, so that each holds out exactly one
 _STRATIFIED_ROWS = 10**6  # beyond this, chance keeps classes in proportion
 
 
-def hold_out(
-    rows: Host, labels: Host | None, fraction: float, members: int, rng: np.random.Generator
-) -> list[Host]:
-    """For each member, equally many of `rows`, overlapping as little as they can.
+class Split(NamedTuple):
+    held: list[Host]  # for each member, whether it holds out each row
+    folds: Host  # each row's
+
+
+def split_rows(
+    rows: int, labels: Host | None, fraction: float, members: int, rng: np.random.Generator
+) -> Split:
+    """Members hold out equally many rows, which overlap as little as they can.
 
     Classes keep their proportions, and each keeps at least one row to train on.
     """
-    count = min(round(fraction * len(rows)), len(rows) - 1)
-    if count <= 0:
-        return [rows[:0]] * members
-    candidates = rng.permutation(rows)
-    if labels is not None:
-        classes = labels[candidates]
-        sizes = np.bincount(classes)
-        if len(rows) <= _STRATIFIED_ROWS:
-            # Spread each class evenly along the line, so that any stretch is a fair sample.
-            by_class = np.argsort(classes, kind="stable")
-            ranks = np.arange(len(rows)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
-            spread = by_class[np.argsort((ranks + 0.5) / np.repeat(sizes, sizes), kind="stable")]
-            candidates, classes = candidates[spread], classes[spread]
-        keepers = np.zeros(len(sizes), np.int32)
-        keepers[classes] = np.arange(len(classes), dtype=np.int32)
-        candidates = np.delete(candidates, keepers[sizes > 0])
-    count = min(count, len(candidates))
-    starts = (member * len(candidates) // members for member in range(members))
-    return [np.sort(candidates.take(np.arange(at, at + count), mode="wrap")) for at in starts]
+    line = _in_line(rows, labels, rng)
+    folds = (np.arange(rows) % FOLDS).astype(np.int8)
+    for fold in range(FOLDS):
+        folds[line[fold * len(line) // FOLDS :]] = fold
+    count = min(round(fraction * rows), rows - 1, len(line))
+    starts = members
+    if fraction == 1 / FOLDS:
+        count, starts = min(count, max(1, len(line) // FOLDS)), FOLDS
+    held = [np.zeros(rows, bool) for _ in range(members)]
+    for member, own in enumerate(held):
+        start = member % starts * len(line) // starts
+        own[line.take(np.arange(start, start + count), mode="wrap")] = True
+    return Split(held, folds)
+
+
+def split_groups(
+    groups: Host, labels: Host | None, fraction: float, members: int, seed: int, ranks: Ranks
+) -> Split:
+    """`split_rows` of whole groups, which may span ranks. `groups` has each row's key."""
+    labels = np.zeros(len(groups), np.int32) if labels is None else labels
+    own, first = np.unique(groups, return_index=True)
+    keys, classes = map(np.concatenate, zip(*ranks.gather((own, labels[first]))))
+    keys, first = np.unique(keys, return_index=True)
+    if fraction and len(keys) < 2:
+        raise InputError("All rows are in one group, so none can be held out. Pass validation=0.")
+    fraction = fraction and max(fraction, 1 / len(keys))  # a few groups still spare one
+    whole = split_rows(len(keys), classes[first], fraction, members, np.random.default_rng(seed))
+    places = np.searchsorted(keys, groups)
+    return Split([held[places] for held in whole.held], whole.folds[places])
+
+
+def _in_line(rows: int, labels: Host | None, rng: np.random.Generator) -> Host:
+    """The rows that may be held out, such that any stretch of them is a fair sample."""
+    line = rng.permutation(np.arange(rows, dtype=np.int32))
+    if labels is None or not labels.any():
+        return line
+    classes = labels[line]
+    sizes = np.bincount(classes)
+    if rows <= _STRATIFIED_ROWS:
+        by_class = np.argsort(classes, kind="stable")
+        ranks = np.arange(rows) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+        spread = by_class[np.argsort((ranks + 0.5) / np.repeat(sizes, sizes), kind="stable")]
+        line, classes = line[spread], classes[spread]
+    keepers = np.zeros(len(sizes), np.int32)
+    keepers[classes] = np.arange(rows, dtype=np.int32)
+    return np.delete(line, keepers[sizes > 0])

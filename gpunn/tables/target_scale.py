@@ -11,6 +11,20 @@ from gpunn.tables.targets import Targets
 
 _SAMPLE_ROWS = 100_000  # settle the targets' median
 _NORMAL_DEVIATIONS = 1.4826  # in a median absolute deviation
+_DECADES = 100  # from the 5th percentile to the 95th
+_CURVE_POINTS, _CURVE_STEP = 5, 3.0  # along a curve, the spread changes less than this at a time
+
+
+def spans_decades(values: Host, ranks: Ranks) -> bool:
+    """Whether every output is an amount that is never negative, and varies by a large factor."""
+    if min(ranks.gather(values.min())) < 0:
+        return False
+    sample = np.concatenate(ranks.gather(values[:: max(1, len(values) // _SAMPLE_ROWS)]))
+    for column in sample.astype(np.float64).T:
+        low, high = np.quantile(column[column > 0], [0.05, 0.95]) if column.any() else (1, 1)
+        if high / _DECADES <= low:
+            return False
+    return True
 
 
 def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: Ranks) -> Targets:
@@ -28,8 +42,20 @@ def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: 
         centre, scale = np.transpose([_median_and_spread(column, weight) for column in values.T])
     else:
         scale = np.sqrt(ranks.sum(weight @ (values - centre) ** 2) / total)
+        scale = _pooled_along_a_curve(scale * unit) / unit
     is_constant = scale <= 4 * np.finfo(float).eps * abs(centre)
     return replace(targets, centre=centre * unit, scale=np.where(is_constant, 1e-7, scale) * unit)
+
+
+def _pooled_along_a_curve(scales: Host) -> Host:
+    """Outputs in one unit share a scale, or those that hardly vary would count as much as any."""
+    largest = scales.max()
+    if len(scales) < _CURVE_POINTS or not largest:
+        return scales
+    shares = scales / largest
+    steps = np.diff(np.log(np.maximum(shares, max(0.05 * np.median(shares), 1e-300))))
+    is_curve = abs(steps).max() < np.log(_CURVE_STEP)
+    return np.full_like(scales, largest * np.sqrt(np.mean(shares**2))) if is_curve else scales
 
 
 @np.errstate(all="ignore")

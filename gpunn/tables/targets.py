@@ -27,6 +27,7 @@ class Targets:
     centre: Host | None = None  # the network learns (y - centre) / scale
     scale: Host | None = None
     spellings: list[Spelling] = field(default_factory=list)  # of a file's target columns
+    spans_decades: bool = False  # and is never negative, so neither are predictions
 
     @classmethod
     def fit(cls, raw: RawTargets, task: Task | None) -> "Targets":
@@ -86,6 +87,8 @@ class Targets:
             if self.scale is not None:
                 device = device_of(predicted)
                 result = predicted * device.put(self.scale) + device.put(self.centre)
+            if self.spans_decades:
+                result = device_of(result).xp.maximum(result, 0.0)
         elif self.task == "multilabel":
             result = (predicted > 0.5).astype(self.dtype)
         else:

@@ -1,4 +1,4 @@
-"""`gpunn.train`."""
+"""`gpunn.train` and `gpunn.tune`."""
 
 import inspect
 import textwrap
@@ -10,11 +10,17 @@ from gpunn.backend.device import CPU
 from gpunn.backend.ranks import Ranks
 from gpunn.backend.selection import select
 from gpunn.model import Model
-from gpunn.training import signals
+from gpunn.tables.intake import as_table
+from gpunn.training import checks, signals
 from gpunn.training.checkpoint import Checkpoint, settings_of
 from gpunn.training.config import OPTIONS, Config
-from gpunn.training.dataset import Dataset, prepare
+from gpunn.training.dataset import prepare
+from gpunn.training.labelled import Labelled, label
+from gpunn.training.race import choose
 from gpunn.training.stages import Result, run_stages
+from gpunn.training.tuning import Search
+
+TRIALS = 32
 
 
 def takes_options(function: Any) -> None:
@@ -50,24 +56,49 @@ def train(X: Any, y: Any, **options: Any) -> Model:
     return fit(X, y, options).model
 
 
+def tune(X: Any, y: Any, *, trials: int = TRIALS, **options: Any) -> Model:
+    """Search for better settings than `train`'s, in up to ten times as long.
+
+    Trials of the race's winner differ in learning_rate, weight_decay, dropout and width; a keyword
+    that is given is not searched. The best are trained again as one ensemble, whose `trials` lists
+    them all. Whatever ends the search early is raised with the best model so far as its `model`.
+
+    Args:
+        X: As for `train`.
+        y: As for `train`.
+        trials: How many settings to try.
+        {options}
+    """
+    return fit(X, y, options, trials=checks.whole(1)("trials", trials)).model
+
+
 takes_options(train)
+takes_options(tune)
 
 
 def fit(
-    X: Any, y: Any, keywords: Mapping[str, Any], preview: Callable[[Dataset], None] | None = None
+    X: Any,
+    y: Any,
+    keywords: Mapping[str, Any],
+    preview: Callable[[Labelled], None] | None = None,
+    trials: int = 0,
 ) -> Result:
-    """`train`, which first shows `preview` how the data was understood."""
+    """`train`, or with trials `tune`, which first shows `preview` how the data was understood."""
     ranks = Ranks(Config.given({"comm": keywords.get("comm")}).comm)
     with ranks.together(), signals.handled(), CPU.current():
         given = _agreed(Config.given(keywords), ranks)
         if given.device != "auto":  # a missing GPU is refused before the data is touched
             select(given.device, fallback=given.fallback)
-        config, data = prepare(X, y, given, ranks)
-        path, table = config.checkpoint, data.examples.table
-        checkpoint = Checkpoint(path, config, table, y, ranks) if path else None
+        ranks.require_same({"values of trials": trials})
+        data, path = label(X, y, given, ranks), given.checkpoint
+        checkpoint = Checkpoint(path, given, as_table(X), y, ranks, trials) if path else None
         if preview:
             preview(data)
-        return run_stages(config, data, checkpoint)
+        winner = choose(given, data, checkpoint)
+        if trials:
+            return Search(winner, data, checkpoint).run(trials)
+        config = data.resolve(winner)
+        return run_stages(config, prepare(data, config), checkpoint)
 
 
 def _agreed(given: Config, ranks: Ranks) -> Config:

@@ -1,7 +1,9 @@
 """The file from which a run goes on, and telling whether two runs are the same one."""
 
+import functools
 import hashlib
 import time
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -26,27 +28,36 @@ _HASHED_CELLS = 2**20  # at a time
 
 def settings_of(config: Config) -> dict[str, str]:
     """The same in every process for the same settings: no addresses, and no rows."""
+    return {n: _summary(getattr(config, n)) for n in OPTIONS if OPTIONS[n].scope == "setting"}
 
-    def summary(value: Any) -> str:
-        if isinstance(value, tuple) and not all(isinstance(item, int) for item in value):
-            return "a pair"
-        if " at 0x" not in repr(value):
-            return repr(value)
-        numbers = {k: v for k, v in getattr(value, "__dict__", {}).items() if np.isscalar(v)}
-        return f"{getattr(value, '__qualname__', type(value).__qualname__)}{numbers or ''}"
 
-    return {n: summary(getattr(config, n)) for n in OPTIONS if OPTIONS[n].scope == "setting"}
+def _summary(value: Any) -> str:
+    if isinstance(value, tuple) and not all(isinstance(item, int) for item in value):
+        return "a pair"
+    if isinstance(value, functools.partial):
+        return str(list(map(_summary, [value.func, *value.args, *value.keywords.values()])))
+    if code := getattr(value, "__code__", None):  # two lambdas have the same name
+        constants = [constant for constant in code.co_consts if np.isscalar(constant)]
+        return f"{value.__qualname__} {zlib.crc32(code.co_code)} {code.co_names} {constants}"
+    if " at 0x" not in repr(value):
+        return repr(value)
+    numbers = {k: v for k, v in getattr(value, "__dict__", {}).items() if np.isscalar(v)}
+    return f"{type(value).__qualname__}{numbers or ''}"
 
 
 class Checkpoint:
     """The state of each stage of a run, by name. Rank 0 reads and writes it."""
 
-    def __init__(self, path: str, config: Config, X: Any, y: Any, ranks: Ranks) -> None:
+    def __init__(
+        self, path: str, config: Config, X: Any, y: Any, ranks: Ranks, trials: int
+    ) -> None:
         self._path, self._is_writer, self._saved_at = path, not ranks.rank, -np.inf
         data = [X, y, *(getattr(config, n) for n in OPTIONS if OPTIONS[n].scope == "data")]
         data += config.validation if isinstance(config.validation, tuple) else ()
         hashes = ranks.gather(hashlib.sha256("".join(map(_digest, data)).encode()).hexdigest())
-        self._identity = {"number of ranks": ranks.size, "data": hashes, **settings_of(config)}
+        self._identity = {"trials": trials, "number of ranks": ranks.size, "data": hashes}
+        self._identity |= settings_of(config)
+        self.winner: int | None = None  # its place among the race's entries
         self.states: dict[str, TrainState] = {}
         exists = self._is_writer and Path(path).exists()
         if (content := ranks.first(Path(path).read_bytes() if exists else None)) is not None:
@@ -64,7 +75,7 @@ class Checkpoint:
             for key in _NAMED_ARRAYS:
                 arrays |= {f"{name}/{key}/{k}": array for k, array in vars(own)[key].items()}
         if self._is_writer:
-            description = {"identity": self._identity, "stages": stages}
+            description = {"identity": self._identity, "winner": self.winner, "stages": stages}
             write_atomically(self._path, storage.pack("checkpoint", description, arrays))
         self._saved_at = time.monotonic()
 
@@ -76,6 +87,7 @@ class Checkpoint:
                     f"The checkpoint {self._path} is from a run that differs in its {name}. Make "
                     "the same call as then, or name another file to start afresh."
                 )
+        self.winner = description["winner"]
         for stage, saved in description["stages"].items():
             for name in "best_score", "best_epoch", "former_epoch", "stale_epochs", "temperature":
                 saved[name] = np.array(saved[name])
@@ -94,11 +106,13 @@ def _digest(data: Any) -> str:
         return "none"
     table = as_array_or_frame(data, "The data")
     if is_sparse(table):
-        return "".join(map(_digest, (table.data, table.indices, table.indptr)))
+        return "".join(map(_digest, (table.shape, table.data, table.indices, table.indptr)))
     digest = hashlib.sha256(f"{table.shape} {list(getattr(table, 'columns', ()))}".encode())
     if is_frame(table) or table.dtype.kind not in "biuf":
         from pandas.util import hash_pandas_object
 
+        dtypes = getattr(table, "dtypes", ())  # the same cells may be categories, or numbers
+        digest.update(str([(dtype.kind, dtype.name == "category") for dtype in dtypes]).encode())
         table = hash_pandas_object(table if is_frame(table) else by_position(table), index=False)
         table = table.to_numpy()
     rows = max(1, _HASHED_CELLS * len(table) // max(1, table.size))

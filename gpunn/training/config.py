@@ -46,7 +46,11 @@ def _metric(name: str, value: Any) -> Any:
 class Config:
     """An option is None until `resolve` has filled it in from the recipe and the data."""
 
-    recipe: str = _option("tabular (the default), plain or classic.", one_of(RECIPES), str)
+    recipe: str = _option(
+        "auto, the default, races tabular, smooth and linear. There are also plain and classic.",
+        one_of(["auto", *RECIPES]),
+        str,
+    )
     device: str = _option(
         "cpu, cuda, cuda:N, or auto for a GPU that the job repays.",
         None,
@@ -93,6 +97,12 @@ class Config:
         "these rows is the one returned.",
         checks.share_or_pair,
         float,
+    )
+    groups: Any = _option(
+        "Each row's group, such as its patient; on the command line, a column, which is then no "
+        "input. A group stays on one side of every split.",
+        flag_type=str,
+        scope="data",
     )
     metric: Any = _option(
         f"What picks the best epoch: {', '.join(METRICS)}; in Python, also a function "
@@ -147,6 +157,7 @@ class Config:
     # The rest are set by recipes and by the ways in, not by users.
     outputs: int = 0
     encodes: bool = False  # inputs are encoded and scaled, and so are regression targets
+    squashes_inputs: bool = False  # and adds what helps with sharp steps: ramps and the like
     layout: Mapping[str, Any] = field(default_factory=dict)  # for `perceptron`
     squashes_outputs: bool = False  # squared error is taken after a sigmoid
     shares_two_classes: bool = False  # in one output
@@ -157,6 +168,12 @@ class Config:
     calibrates: bool = False
     refits: bool = False  # the rows held out are too dear to spare, once the best epoch is known
     last_epoch: int | None = None  # to stop at, if before the schedule's end
+    title: str = "Training"  # of the progress bar
+    stalls: bool = False  # a run ends once a whole cycle of the schedule has brought no gain
+    rival_decay: float = 0.0  # of a second member on the same rows; one that does worse is dropped
+    may_diverge: bool = False  # a member that blows up ends nothing, as it is only a trial
+    pilot_share: float = 0.3  # of the epochs, for its pilot in a race
+    race_margin: float = 1.0  # the most that its pilot's loss may be of another's, to oust it
 
     @classmethod
     def given(cls, keywords: Mapping[str, Any]) -> "Config":
@@ -176,7 +193,8 @@ class Config:
     @property
     def implied_task(self) -> Task | None:
         """The task that was asked for, outright or through a loss that suits only one."""
-        if not self.task and isinstance(self.loss, losses.Absolute | losses.Huber | losses.Poisson):
+        for_amounts = losses.Absolute, losses.Huber, losses.Poisson, losses.Tweedie
+        if not self.task and isinstance(self.loss, for_amounts):
             return "regression"
         is_softmax = isinstance(self.loss, losses.CrossEntropy)
         return self.task or ("classification" if is_softmax else None)

@@ -1,31 +1,30 @@
-"""A job's data: checked, with some held out, and with what the model keeps about it."""
+"""A job's data as its recipe wants it: encoded and scaled, with some rows held out."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from gpunn.backend.device import Host
+from gpunn.backend.device import Host, device_of
 from gpunn.backend.ranks import Ranks
-from gpunn.errors import InputError
-from gpunn.network.losses import Loss
-from gpunn.tables import weights
 from gpunn.tables.encoding import Encoding
-from gpunn.tables.fitting import fit_encoding, fit_targets
-from gpunn.tables.intake import Table, as_table
-from gpunn.tables.raw_targets import RawTargets
-from gpunn.tables.split import hold_out
+from gpunn.tables.fit_statistics import Levels, Tally, many_levels, repeating_numbers
+from gpunn.tables.fitting import sample_numbers, with_rare_flags
+from gpunn.tables.intake import Table
+from gpunn.tables.scaling import Scaling
+from gpunn.tables.split import Split, split_groups, split_rows
 from gpunn.tables.target_scale import with_scale
 from gpunn.tables.targets import Targets
 from gpunn.training.config import Config
-from gpunn.training.resolve import resolve
+from gpunn.training.labelled import Labelled, Pair
 
 
 @dataclass(frozen=True)
 class Examples:
     table: Table
+    encoding: Encoding  # for these rows, none of which may see its own target
     y: Host
     weight: Host | None
+    amounts: Host | None = None  # y in the user's units, if it is regression's
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Dataset:
     training: list[Host]  # for each member, the rows that it learns from
     held: list[Host]  # and its validation rows: of `pair` if there is one
     pair: Examples | None
-    encoding: Encoding
+    encoding: Encoding  # for new rows
     targets: Targets
     ranks: Ranks
 
@@ -44,69 +43,62 @@ class Dataset:
         rows = [np.union1d(*own) for own in zip(self.training, self.held)]
         return replace(self, training=rows, held=[own[:0] for own in rows])
 
-
-def prepare(X: Any, y: Any, given: Config, ranks: Ranks) -> tuple[Config, Dataset]:
-    table, origin = as_table(X), given.origin
-    if not table.shape[0]:
-        raise InputError("X has no rows to train on.")
-    raw = RawTargets.of(y, X, table.shape[0])
-    targets = origin.targets if origin else fit_targets(raw, given.implied_task, ranks)
-    labels = targets.encode(raw, "int32")[:, 0] if targets.task == "classification" else None
-    weight = weights.of_rows(given.sample_weight, X, table.shape[0])
-    by_class = weights.of_classes(given.class_weight, targets, labels, weight, ranks)
-    weight = weights.combined(weight, by_class, labels)
-    relative = weights.relative(weight, ranks)
-    kept = np.arange(table.shape[0], dtype=np.int32)
-    kept = kept if relative is None else kept[relative > 0]
-    if not len(kept):
-        raise InputError("Every row has a weight of zero, so there is nothing to train on.")
-
-    config = resolve(given, targets, sum(ranks.gather(len(kept))))
-    has_pair, rng = (
-        isinstance(config.validation, tuple),
-        np.random.default_rng([config.seed, ranks.rank]),
-    )
-    held = hold_out(kept, labels, 0 if has_pair else config.validation, config.members, rng)
-    training = [np.delete(kept, np.searchsorted(kept, own)) if len(own) else kept for own in held]
-    learned = training[0] if config.members == 1 else kept
-    if origin:
-        encoding = replace(origin.encoding, dtype=config.dtype)
-    else:
-        encoding = fit_encoding(
-            table, learned, rng, ranks, prepares=config.encodes, dtype=config.dtype
-        )
-        if config.encodes and targets.task == "regression" and config.loss.link != "sigmoid":
-            counts = np.ones(len(learned)) if relative is None else relative[learned]
-            targets = with_scale(targets, raw.values[learned], counts, config.loss, ranks)
-
-    def examples(table: Table, raw: RawTargets, weight: Host | None) -> Examples:
-        if targets.task == "regression":
-            _check_range(raw, config.loss)
-        weight = None if weight is None else weight.astype(config.dtype)
-        return Examples(table, targets.encode(raw, config.dtype), weight)
-
-    pair, others = None, targets.names or ()
-    if has_pair:
-        pair_table = encoding.select(config.validation[0], "The validation X", others)
-        encoding.warn_of_unseen(pair_table)
-        if not (rows := pair_table.shape[0]):
-            raise InputError("The validation X has no rows. Pass validation=0 to go without.")
-        pair_raw = RawTargets.of(
-            config.validation[1], config.validation[0], rows, "The validation y"
-        )
-        pair_weight = weights.combined(None, by_class, targets.encode(pair_raw, config.dtype)[:, 0])
-        pair = examples(pair_table, pair_raw, weights.relative(pair_weight, ranks))
-        held = [np.arange(rows, dtype=np.int32)] * config.members
-    table = encoding.select(table, others=others)
-    if origin:
-        encoding.warn_of_unseen(table)
-    own = examples(table, raw, weight if config.sums_loss else relative)
-    return config, Dataset(own, training, held, pair, encoding, targets, ranks)
+    def shared_by(self, members: int) -> "Dataset":
+        """With the first member's rows for each of so many."""
+        return replace(self, training=self.training[:1] * members, held=self.held[:1] * members)
 
 
-def _check_range(raw: RawTargets, loss: Loss) -> None:
-    if loss.link == "exp":
-        raw.refuse(raw.values < 0, "but the Poisson loss needs counts of 0 or more.")
-    if loss.link == "sigmoid":
-        reason = "but a sigmoid output reaches only [0, 1]. Scale y, or use another recipe or loss."
-        raw.refuse((raw.values < 0) | (raw.values > 1), reason)
+def prepare(data: Labelled, config: Config) -> Dataset:
+    if config.rival_decay:
+        return prepare(data, replace(config, members=1, rival_decay=0)).shared_by(config.members)
+    table, kept, targets, ranks = data.table, data.kept, data.targets, data.ranks
+    split = _split(data, config)
+    training, held = [kept[~own] for own in split.held], [kept[own] for own in split.held]
+    learned = training[0] if config.members == 1 and all(ranks.gather(len(training[0]))) else kept
+    is_new = config.encodes and not config.origin
+    if is_new and targets.task == "regression" and config.loss.link != "sigmoid":
+        counts = np.ones(len(learned)) if data.weight is None else data.weight[learned]
+        targets = with_scale(targets, data.raw.values[learned], counts, config.loss, ranks)
+    y = targets.encode(data.raw, config.dtype)
+
+    folds = np.zeros(table.shape[0], np.int8)
+    folds[kept] = split.folds
+    tally = Tally(table, y, data.weight, kept, folds, ranks)
+    with device_of(table).current():
+        if is_new:
+            encoding, folded = tally.fit(*_scaled(data, learned, config), targets)
+        else:
+            encoding, folded = data.encoding, tally.without_own_folds(data.encoding, targets)
+
+    def examples(rows: Labelled | Pair, encoding: Encoding, y: Host) -> Examples:
+        weight = None if rows.weight is None else rows.weight.astype(config.dtype)
+        amounts = targets.aligned(rows.raw) if targets.task == "regression" else None
+        return Examples(rows.table, encoding, y, weight, amounts)
+
+    pair = None
+    if data.pair:
+        pair = examples(data.pair, encoding, targets.encode(data.pair.raw, config.dtype))
+        held = [np.arange(len(pair.y), dtype=np.int32)] * config.members
+    return Dataset(examples(data, folded, y), training, held, pair, encoding, targets, ranks)
+
+
+def _split(data: Labelled, config: Config) -> Split:
+    labels, ranks = data.labels, data.ranks
+    labels = None if labels is None else labels[data.kept]
+    sizes = 0 if data.pair else config.validation, config.members
+    if data.groups is not None:
+        return split_groups(data.groups, labels, *sizes, config.seed, ranks)
+    rng = np.random.default_rng([config.seed, ranks.rank])
+    return split_rows(len(data.kept), labels, *sizes, rng)
+
+
+def _scaled(data: Labelled, rows: Host, config: Config) -> tuple[Encoding, Levels]:
+    """The encoding with its scaling, and the columns that may get target statistics."""
+    encoding, table, ranks = data.encoding, data.table, data.ranks
+    rng, count = np.random.default_rng([config.seed, ranks.rank]), sum(ranks.gather(len(rows)))
+    sample = sample_numbers(encoding, table, rows, rng, ranks)
+    scaling = Scaling.fit(sample, squashes=config.squashes_inputs)
+    if len(sample) < count and not scaling.factor.all():
+        scaling = with_rare_flags(scaling, encoding, table, rows, ranks)
+    numbers = repeating_numbers(encoding, sample, count) if config.squashes_inputs else {}
+    return replace(encoding, scaling=scaling), many_levels(encoding) | numbers

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable
-from typing import NoReturn
 
 import numpy as np
 
@@ -37,7 +36,7 @@ class DivergenceWatch:
         self._starting_loss = functools.cache(
             lambda: max(data.ranks.gather(self.mean_loss(first, data.training[0])))
         )
-        self._latest = 0.0
+        self._latest, self._is_lenient = 0.0, plan.config.may_diverge
         state.untrained_loss = max(
             state.untrained_loss, 1e-3, *data.ranks.gather(self._blank_loss())
         )
@@ -65,7 +64,7 @@ class DivergenceWatch:
         stacked, rows = engine.read(engine.job.parameters), self._data.training
         if not all_finite(stacked.values()):
             self._fail(self._state.epoch)
-        if self._state.epoch * len(rows[0]) < _MANY_STEPS * engine.job.batch:
+        if self._state.step < _MANY_STEPS:
             members = ({name: a[m] for name, a in stacked.items()} for m in range(len(rows)))
             losses = [self.mean_loss(p, own[:_LAST_LOOK_ROWS]) for p, own in zip(members, rows)]
         else:  # half a step more is cheap, while BLAS's threads would spin into the next job
@@ -83,7 +82,7 @@ class DivergenceWatch:
         """One member's, on rows whose weights count only as present or absent."""
         chunks, source = self._source.outputs(self._step.network, parameters, rows), self._source
         totals = (self._total(z, source.y[own], np.sign(source.weights(own))) for z, own in chunks)
-        return sum(totals) / len(rows)
+        return sum(totals) / max(1, len(rows))
 
     def _blank_loss(self) -> float:
         """The mean loss of a network whose outputs are all 0."""
@@ -105,7 +104,9 @@ class DivergenceWatch:
             state.untrained_loss = max(state.untrained_loss, self._starting_loss())
         return not loss <= factor * state.untrained_loss
 
-    def _fail(self, epoch: int, loss: float = np.nan) -> NoReturn:
+    def _fail(self, epoch: int, loss: float = np.nan) -> None:
+        if self._is_lenient:
+            return
         symptom = "the loss or a weight is no longer a finite number"
         if np.isfinite(loss):
             symptom = f"the loss grew from {self._state.untrained_loss:.3g} to {loss:.3g}"

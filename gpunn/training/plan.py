@@ -34,10 +34,7 @@ class Plan:
         self._cost = Cost(self.network.sizes, max(ranks.gather(batches.size)), config.members)
         self.device, self.threads = self._choose_device()
         self._cost.require_memory(data.examples.y.itemsize, self.device)
-        self.source, weight = (
-            Source(data.examples, data.encoding, self.device),
-            data.examples.weight,
-        )
+        self.source, weight = Source(data.examples, self.device), data.examples.weight
         self.step = TrainingStep(
             self.network,
             config.loss,

@@ -4,12 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from gpunn.network.activations import Mish, ReLU, Sigmoid
+from gpunn.network.activations import GELU, Mish, ReLU, Sigmoid
 from gpunn.network.optimizers import SGD, Adam
-from gpunn.network.schedules import Constant, Cyclic
+from gpunn.network.schedules import Constant, Cosine, Cyclic
+from gpunn.tables.split import FOLDS
 from gpunn.tables.tasks import Task
 
 Values = dict[str, Any]
+_MOST_HELD = 50_000
 
 
 def plain(task: Task, rows: int) -> Values:
@@ -46,30 +48,75 @@ def classic(task: Task, rows: int) -> Values:
 
 
 def tabular(task: Task, rows: int) -> Values:
-    """After RealMLP-TD-S (Holzmüller, Grinsztajn and Steinwart, 2024)."""
-    epochs = max(2, min(256, round(12_000 / math.sqrt(rows))))
-    return plain(task, rows) | {
-        "hidden": (256, 256, 256),
+    """An ensemble of small networks, each after RealMLP-TD-S (Holzmüller and others, 2024)."""
+    epochs = _epochs(rows)
+    return _for_tables(task, rows) | {
+        "hidden": (96, 96, 96),
         "activation": Mish(),
         "layout": {"starts": ("normal", "zero"), "scales_inputs": True, "has_own_rates": True},
-        "optimizer": Adam(beta2=0.95),
-        "learning_rate": (0.07 if task == "regression" else 0.04) / 16,
-        "schedule": Cyclic(),
-        "epochs": epochs,
-        "batch_size": 256,
-        "weight_decay": 0.3,
+        "learning_rate": 0.004 if task == "regression" else 0.0025,
+        "weight_decay": 0.2,
         "dropout": 0.1,
-        "validation": min(0.2, 50_000 / rows),
         "averaging": 40 / epochs,
+        "squashes_inputs": True,
         "refits": rows < 500,
+    }
+
+
+def smooth(task: Task, rows: int) -> Values:
+    """For functions with little noise, which nothing should hold back from a close fit."""
+    return _for_tables(task, rows) | {
+        "hidden": (96, 96, 96),
+        "activation": GELU(),
+        "optimizer": Adam(),
+        "learning_rate": 0.005,
+        "schedule": Cosine(),
+        "epochs": 8 * _epochs(rows),
+        "batch_size": 64,
+        "members": 2,
+        "validation": min(0.1, _MOST_HELD / rows),
+        "rival_decay": 0.05,
+        "stalls": False,
+        "pilot_share": 0.1,
+        "race_margin": 0.95 if task == "regression" else 0.75,
+    }
+
+
+def linear(task: Task, rows: int) -> Values:
+    return _for_tables(task, rows) | {
+        "hidden": (),
+        "layout": {"starts": ("zero", "zero")},
+        "learning_rate": 0.02,
+        "pilot_share": 0.25,
+        "race_margin": 0.98,
+    }
+
+
+def _for_tables(task: Task, rows: int) -> Values:
+    return plain(task, rows) | {
+        "optimizer": Adam(beta2=0.95),
+        "schedule": Cyclic(),
+        "epochs": _epochs(rows),
+        "batch_size": 64 if rows < 1500 else 128 if rows < 8000 else 256,
+        "members": FOLDS,
+        "validation": min(1 / FOLDS, _MOST_HELD / rows),
         "shares_two_classes": False,
         "encodes": True,
         "calibrates": True,
+        "stalls": True,
     }
+
+
+def _epochs(rows: int) -> int:
+    most = min(256, max(128, 64_000 // rows))  # a tiny table has few steps in an epoch
+    return max(2, min(most, round(6000 / math.sqrt(rows))))
 
 
 RECIPES: dict[str, Callable[[Task, int], Values]] = {
     "tabular": tabular,
+    "smooth": smooth,
+    "linear": linear,
     "plain": plain,
     "classic": classic,
 }
+RACED = ["tabular", "smooth", "linear"]  # by "auto", which is the first if there is no race

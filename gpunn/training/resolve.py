@@ -10,17 +10,24 @@ from gpunn.network.losses import Loss
 from gpunn.network.schedules import Cosine, Cyclic
 from gpunn.tables.targets import Targets
 from gpunn.training.config import METRICS, OPTIONS, Config
-from gpunn.training.recipes import RECIPES, Values
+from gpunn.training.recipes import RACED, RECIPES, Values
 
 _FINE_TUNING_RATE = 0.3  # of the recipe's own
+_REHEARSAL_SHARE = 0.2  # held out by a run that only finds the best epoch
+_ROWS_TO_RECALIBRATE = 500  # fewer would only spoil the temperature that a model has
 
 
 def resolve(given: Config, targets: Targets, rows: int) -> Config:
     task, chosen = targets.task, {n: v for n in OPTIONS if (v := getattr(given, n)) is not None}
+    if given.recipe == "auto":
+        del chosen["recipe"]
     inherited = _inherited(given.start.fitted, chosen) if given.start else {}
-    recipe = inherited.get("recipe") or given.recipe or "tabular"
+    recipe = inherited.get("recipe") or chosen.get("recipe", RACED[0])
     usual: Values = RECIPES[recipe](task, rows) | {"recipe": recipe}
+    if given.hidden is not None or given.weights:  # whoever shapes a network wants that one
+        usual["members"] = 1
     if given.start:
+        usual["calibrates"] = usual.get("calibrates") and rows >= _ROWS_TO_RECALIBRATE
         usual |= {"learning_rate": usual["learning_rate"] * _FINE_TUNING_RATE, "schedule": Cosine()}
     config = replace(Config(**usual | inherited | chosen), task=task)
     _check(config, given)
@@ -28,16 +35,21 @@ def resolve(given: Config, targets: Targets, rows: int) -> Config:
     stretch = config.epochs / usual["epochs"]
     cycles = max(4, math.ceil(math.log2(1 + 15 * stretch)))
     loss, outputs = _loss_and_outputs(config, targets)
+    is_free = config.members == 2 and config.validation and not given.start
+    rival = config.rival_decay if is_free and not chosen.keys() & {"members", "weight_decay"} else 0
+    is_open = not chosen.keys() & {"validation", "epochs", "patience"}
+    refits = config.refits and config.members == 1 and is_open
     return replace(
         config,
+        rival_decay=rival,
         loss=loss,
         outputs=outputs,
         schedule=Cyclic(cycles) if config.schedule == Cyclic() else config.schedule,
         averaging=min(1, config.averaging / min(1, stretch)),
         calibrates=config.calibrates and task != "regression" and loss.link != "identity",
-        refits=config.refits
-        and config.members == 1
-        and not chosen.keys() & {"validation", "epochs", "patience"},
+        refits=refits,
+        stalls=config.stalls and not refits,  # so few rows are no guide, and cost no time
+        validation=_REHEARSAL_SHARE if refits else config.validation,
     )
 
 
@@ -50,7 +62,8 @@ def _inherited(model: Fitted, chosen: Values) -> Values:
             raise InputError(
                 f"{name} is {chosen[name]}, but the start model's is {value}. Drop it."
             )
-    if activation and type(chosen.get("activation", activation)) is not type(activation):
+    other = chosen.get("activation", activation)
+    if activation and (type(other), vars(other)) != (type(activation), vars(activation)):
         raise InputError(f"activation must be the start model's, {activation}. Drop it.")
     if "weights" in chosen or not (model.loss or "loss" in chosen):
         raise InputError("With start, pass no weights; and if its loss was your own, pass that.")

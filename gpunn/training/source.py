@@ -11,7 +11,6 @@ from gpunn.engines.base import ABSENT, Block
 from gpunn.engines.choose import choose_forward
 from gpunn.interface import Array
 from gpunn.network.network import Network
-from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import is_mapped, take_rows
 from gpunn.training.dataset import Examples
 
@@ -24,12 +23,12 @@ _EXPANDED_BYTES = 2**28  # one-hot columns may swell a table to this, or else to
 class Source:
     """Encoded rows on `device`. Streaming them gives the same results as holding them."""
 
-    def __init__(self, examples: Examples, encoding: Encoding, device: Device) -> None:
+    def __init__(self, examples: Examples, device: Device) -> None:
         self.y, self.weight, self.device = examples.y, examples.weight, device
         self._table = table = device.beside(examples.table)
         is_large_file = is_mapped(table) and table.nbytes > _LARGE_FILE_BYTES
         self.run_length = max(1, _RUN_BYTES // table[0].nbytes) if is_large_file else 1
-        self._encoding = encoding
+        self._encoding = encoding = examples.encoding
         row_bytes = (encoding.width + self.y.shape[1]) * self.y.itemsize
         size = len(self.y) * row_bytes
         self._encoded: Array = None

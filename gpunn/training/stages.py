@@ -2,6 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import compress
+
+import numpy as np
 
 from gpunn.backend.device import Host
 from gpunn.model import Model
@@ -9,7 +12,10 @@ from gpunn.training import signals
 from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
+from gpunn.training.state import TrainState
 from gpunn.training.trainer import Trainer
+
+_CLOSE = 0.1  # of the best rival's score; one further off would only spoil their average
 
 
 @dataclass(frozen=True)
@@ -38,37 +44,54 @@ def run_stages(config: Config, data: Dataset, checkpoint: Checkpoint | None) -> 
     holds_out = not data.pair and any(data.ranks.gather(len(data.held[0])))
     refits = config.refits and holds_out
     first = replace(config, callback=None, progress=False) if refits else config
-    model, temperature = run_stage("main", first, data, checkpoint)
-    held_out = list(zip(data.held, model.members)) if holds_out else []
+    trainer = Trainer(first, data, saved_state(checkpoint, "main"))
+    model = finish(trainer, checkpoint, "main")
+    if config.rival_decay:
+        scores = trainer.state.best_score
+        close = list(compress(model.fitted.members, scores - scores.min() <= _CLOSE * abs(scores)))
+        model = Model(replace(model.fitted, members=close), model.device)
+    held_out = _held_out(model, data) if holds_out else []
     if refits:  # on every row, for as long as was best, and with the same calibration
         config = replace(config, last_epoch=max(1, model.best_epoch))
+        temperature = trainer.state.temperature
         try:
-            model, _ = run_stage("refit", config, data.with_none_held(), checkpoint, temperature)
+            trainer = Trainer(config, data.with_none_held(), saved_state(checkpoint, "refit"))
+            trainer.state.temperature = temperature
+            model = finish(trainer, checkpoint, "refit")
         except BaseException as error:
             error.model = model  # type: ignore[attr-defined]
             raise
     return Result(model, held_out)
 
 
-def run_stage(
-    name: str,
-    config: Config,
-    data: Dataset,
-    checkpoint: Checkpoint | None,
-    temperature: Host | None = None,
-) -> tuple[Model, Host]:
-    """The model, and its members' temperatures."""
-    ranks, trainer = (
-        data.ranks,
-        Trainer(config, data, checkpoint.states.get(name) if checkpoint else None),
-    )
-    if temperature is not None:
-        trainer.state.temperature = temperature
-    is_stopping = False
+def saved_state(checkpoint: Checkpoint | None, stage: str) -> TrainState | None:
+    return checkpoint.states.get(stage) if checkpoint else None
+
+
+def _held_out(model: Model, data: Dataset) -> list[tuple[Host, Model]]:
+    encoding, parts = data.examples.encoding, []
+    for rows, member in zip(data.held, model.members):
+        if encoding.folds is None:
+            parts.append((rows, member))
+            continue
+        for fold in np.unique(encoding.folds[rows]):  # the model's own statistics would flatter
+            fitted = replace(member.fitted, encoding=encoding.of_fold(fold))
+            parts.append((rows[encoding.folds[rows] == fold], Model(fitted, model.device)))
+    return parts
+
+
+def finish(
+    trainer: Trainer,
+    checkpoint: Checkpoint | None = None,
+    stage: str = "",
+    *,
+    calibrates: bool = True,
+) -> Model:
+    config, ranks, is_stopping = trainer.config, trainer.data.ranks, False
 
     def save() -> None:
         if checkpoint:
-            checkpoint.save(name, trainer.snapshot())
+            checkpoint.save(stage, trainer.snapshot())
 
     def after_epoch() -> bool:
         nonlocal is_stopping
@@ -91,7 +114,9 @@ def run_stage(
     save()  # so that a path that cannot be written costs no training
     has_callback = any(ranks.gather(config.callback is not None))
     with signals.deferred() as pending:
-        model = trainer.fit(after_epoch if has_callback else None, after_steps)
+        model = trainer.fit(
+            after_epoch if has_callback else None, after_steps, calibrates=calibrates
+        )
     try:
         if pending:
             signals.raise_for(pending[0])
@@ -99,4 +124,4 @@ def run_stage(
     except BaseException as error:
         error.model = model  # type: ignore[attr-defined]
         raise
-    return Model(replace(fitted, loss=config.loss), trainer.plan.device), trainer.state.temperature
+    return Model(replace(fitted, loss=config.loss), trainer.plan.device)

@@ -1,6 +1,8 @@
 """All that a run needs in order to go on."""
 
-from dataclasses import dataclass, field
+import copy
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +35,7 @@ class TrainState:
     epoch: int = 0
     totals: Stacked = field(default_factory=dict)  # of each step so far in this epoch
     untrained_loss: float = 0.0  # what divergence is measured against
+    has_stalled: bool = False
 
     @classmethod
     def start(cls, config: Config, step: TrainingStep) -> "TrainState":
@@ -40,12 +43,16 @@ class TrainState:
         each = [_first_parameters(config, step.network, member) for member in range(count)]
         parameters = {n: np.stack([own[n] for own in each], dtype=config.dtype) for n in each[0]}
         copies = ["", BEST, FORMER_BEST] + [AVERAGE] * (config.averaging < 1)
-        variables = {copy + name: array for copy in copies for name, array in parameters.items()}
+        variables = {
+            prefix + name: array for prefix in copies for name, array in parameters.items()
+        }
         for name, shape in step.optimizer_shapes.items():
             variables[name] = np.zeros((count, *shape), config.dtype)
         settings = {
             n: getattr(config, n) for n in ("learning_rate", "weight_decay", "dropout", "l2")
         }
+        if config.rival_decay:
+            settings["weight_decay"] = np.array([config.weight_decay, config.rival_decay])
         settings = {
             name: value
             for name, value in settings.items()
@@ -63,6 +70,13 @@ class TrainState:
     def position(self) -> int:
         """Steps taken in this epoch."""
         return int(self.totals["loss"].shape[1]) if self.totals else 0
+
+    def of_members(self, members: Host) -> "TrainState":
+        """Between epochs."""
+        arrays: Any = {n: v[members] for n, v in vars(self).items() if isinstance(v, np.ndarray)}
+        variables = {name: array[members] for name, array in self.variables.items()}
+        history = [copy.deepcopy(self.history[member]) for member in members]
+        return replace(self, **arrays, variables=variables, history=history)
 
     def record(self, columns: dict[str, Host], scores: Host, is_going: Host) -> Host:
         """Add the epochs just ended to the history, and return whose best the last one is."""

@@ -14,6 +14,7 @@ from gpunn.model import Model
 from gpunn.model.fitted import Fitted, Member
 from gpunn.network.dropout import step_keys
 from gpunn.network.epoch import BEST, FORMER_BEST
+from gpunn.network.schedules import Cyclic
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
 from gpunn.training.divergence import DivergenceWatch, all_finite
@@ -21,6 +22,7 @@ from gpunn.training.order import RowOrder, generator
 from gpunn.training.plan import Plan
 from gpunn.training.progress import Progress
 from gpunn.training.state import TrainState
+from gpunn.training.stopping import has_stalled
 from gpunn.training.validation import Validation
 
 Hook: TypeAlias = Callable[[], bool | None] | None
@@ -56,13 +58,16 @@ class Trainer:
     @property
     def epochs_left(self) -> int:
         last = self.config.last_epoch or self.config.epochs
-        return last - self.state.epoch if self.is_going.any() else 0
+        is_over = not self.is_going.any() or (self.config.stalls and self.state.has_stalled)
+        return 0 if is_over else last - self.state.epoch
 
-    def fit(self, after_epoch: Hook = None, after_steps: Hook = None) -> Model:
+    def fit(
+        self, after_epoch: Hook = None, after_steps: Hook = None, *, calibrates: bool = True
+    ) -> Model:
         """`run`, and the model that comes of it: on the exception, if it ends in one."""
         try:
             self.run(after_epoch, after_steps)
-            if self.validation and self.config.calibrates:
+            if self.validation and self.config.calibrates and calibrates:
                 with self.plan.device.current():
                     self.state.temperature = self.validation.calibrate()
             return self.model()
@@ -82,7 +87,7 @@ class Trainer:
         config, steps = self.config, self.plan.batches.steps
         sees_each = after_epoch or self.validation or config.patience or self.plan.judged
         most_epochs = 1 if sees_each else max(1, self._steps_per_call // steps)
-        progress = Progress(config.progress, self.state.epoch + self.epochs_left)
+        progress = Progress(config.progress, config.title, self.state.epoch + self.epochs_left)
         with self.plan.device.current(), contextlib.closing(progress):
             is_asked_to_stop = False
             while self.epochs_left and not is_asked_to_stop:
@@ -165,6 +170,8 @@ class Trainer:
         self.last_totals, state.totals, self._dealt = totals, {}, None
         is_best = state.record(columns, scores, self.is_going)
         state.temperature = np.where(is_best, temperature, state.temperature)
+        if self.validation and isinstance(config.schedule, Cyclic) and not config.patience:
+            state.has_stalled = has_stalled(state.history, config.schedule, config.epochs)
         if is_best.any():
             engine.update("keep_best", is_best)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from gpunn.backend.device import CPU, Host
 from gpunn.engines.base import Engine
+from gpunn.errors import InputError
 from gpunn.network import metrics
 from gpunn.network.epoch import BEST, TEMPERATURES
 from gpunn.network.losses import predictions
@@ -29,10 +30,11 @@ def judge_for(config: Config, data: Dataset) -> Judge | None:
 
     def judge(z: Host, y: Host, weight: Host) -> float:
         p = predictions(z.astype(np.float64), config.loss.link, targets.task, CPU.xp)
+        if targets.task == "regression":
+            return _called(metric, y[:, 0] if targets.is_flat else y, targets.decode(p))
         y = as_targets(y.astype(np.float64), p, CPU.xp)
         if callable(metric):
-            predicted = targets.decode(p) if targets.task == "regression" else p
-            return float(metric(targets.decode(y), predicted))
+            return _called(metric, targets.decode(y), p)
         if metric == "auc":
             return 1 - metrics.auc(p, y, weight.astype(np.float64), CPU.xp)
         return metrics.balanced_error(p, y, weight, CPU.xp)
@@ -40,11 +42,17 @@ def judge_for(config: Config, data: Dataset) -> Judge | None:
     return judge if callable(metric) or metric in ("auc", "balanced_error") else None
 
 
+def _called(metric: Callable[[Host, Host], float], y: Host, predicted: Host) -> float:
+    if np.isnan(score := float(metric(y, predicted))):
+        raise InputError(f"metric gave NaN on {len(y):,} held-out rows. Make it give a number.")
+    return score
+
+
 class Validation:
     def __init__(self, plan: Plan, engine: Engine) -> None:
         config, data = plan.config, plan.data
         self._config, self._data, self._plan, self._engine = config, data, plan, engine
-        self._source = Source(data.pair, data.encoding, plan.device) if data.pair else plan.source
+        self._source = Source(data.pair, plan.device) if data.pair else plan.source
         self._order = in_batches(data.held, plan.batches.size)
         self.judge = judge_for(config, data)
 
@@ -82,14 +90,21 @@ class Validation:
         totals = self._data.ranks.sum_each(totals)
         return {name: total / totals["weight"] for name, total in totals.items()}
 
+    def outputs(self, parameters: dict[str, Host], rows: Host) -> tuple[Host, Host, Host]:
+        """One member's raw outputs for some held-out rows, with their targets and weights."""
+        chunks = self._source.outputs(self._plan.network, parameters, rows)
+        z = np.concatenate([z for z, _ in chunks])
+        return z, self._source.y[rows], self._source.weights(rows)
+
     def _judged(self, judge: Judge, temperatures: Host) -> Host:
-        names, prefix, source = self._engine.job.parameters, self._plan.judged, self._source
+        names, prefix, data = self._engine.job.parameters, self._plan.judged, self._data
         stacked, scores = self._engine.read(prefix + name for name in names), []
-        for member, rows in enumerate(self._data.held):
-            parameters = {name: stacked[prefix + name][member] for name in names}
-            z = np.concatenate([z for z, _ in source.outputs(self._plan.network, parameters, rows)])
-            own = z / float(temperatures[member]), source.y[rows], source.weights(rows)
-            scores.append(judge(*map(np.concatenate, zip(*self._data.ranks.gather(own)))))
+        amounts = (data.pair or data.examples).amounts
+        for member, rows in enumerate(data.held):
+            z, y, weight = self.outputs({n: stacked[prefix + n][member] for n in names}, rows)
+            own = z / float(temperatures[member]), y if amounts is None else amounts[rows], weight
+            z, y, weight = map(np.concatenate, zip(*data.ranks.gather(own)))
+            scores.append(judge(z, y, weight) if np.isfinite(z).all() else np.inf)
         return np.array(scores)
 
 

@@ -34,6 +34,15 @@ def test_train_predict_and_evaluate(run, tmp_path):
     assert accuracy > 0.97 and f"accuracy {accuracy:.4f}" in run("evaluate", "m", file)[1]
 
 
+def test_tune_with_groups_says_what_won(run):
+    words = DATA / "penguins.csv", "--target", "species", "--output", "m"
+    status, out, err = run("tune", *words, "--groups", "year", "--trials", "3", *QUICK)
+    model = gpunn.load("m")
+    assert status == 0 and "Recipe: tabular" in err and "weight_decay" in err and "accuracy" in out
+    assert len(model.trials) == 3 and "year" not in model.fitted.encoding.names
+    assert "The group at line 5 is missing" in run("train", *words, "--groups", "sex")[2]
+
+
 def test_one_hot_targets(run):
     train, test = shared("article/train.csv"), shared("article/test.csv")
     targets = ["--target", "setosa,virginica", "--target", "versicolor"]

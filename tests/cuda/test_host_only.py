@@ -36,17 +36,17 @@ def test_a_step_is_seven_launches_with_no_host_between_steps(machine, members, m
     assert counted[-1] == (5, [("graph", 4 * 7), ("graph", 7)])
 
 
-def test_data_goes_up_once_and_device_data_never_comes_down(machine):
-    X, y = blobs(400, 60)
-    X = X.astype("float32")
-    gpunn.train(X, y, engine="eager", **SMALL)
+def test_data_goes_up_once_and_only_a_sample_of_device_data_comes_down(machine, monkeypatch):
+    X, y = blobs(20_000, 60)
+    X, options = X.astype("float32"), SMALL | {"engine": "eager", "epochs": 1, "batch_size": 5000}
+    gpunn.train(X, y, **options)
     assert machine.events.count(("upload", X.nbytes)) == 1
     on_device = backend.cupy().asarray(X)
     machine.events.clear()
-    gpunn.train(on_device, y, engine="eager", **SMALL | {"recipe": "tabular"}).predict(on_device)
-    assert (
-        max(size for what, size in machine.events if what in ("upload", "download")) < X.nbytes / 10
-    )
+    monkeypatch.setattr("gpunn.tables.fitting._SAMPLE_CELLS", 60_000)
+    gpunn.train(on_device, y, **options | {"recipe": "tabular"}).predict(on_device)
+    sample, keys = 60_000 * 8, len(X) * 8
+    assert sum(size for what, size in machine.events if what == "download") < sample + 2 * keys
 
 
 def without_a_barrier(source):

@@ -70,6 +70,22 @@ def test_float32_matches_the_cpu(cupy, activation):
     assert_matches_cpu(*blobs(), **SMALL, activation=activation, dropout=0.2, optimizer="momentum")
 
 
+def test_the_race_and_statistics_of_data_on_the_device_match_the_cpu(cupy, monkeypatch):
+    monkeypatch.setattr("gpunn.training.recipes._epochs", lambda rows: 1)
+    monkeypatch.setattr("gpunn.training.race._PILOT_ROWS", 100)
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.integers(18, size=1000), rng.normal(size=1000)]
+    X[::4, 1] = -999
+    X, y = np.tile(X, (2, 1)), np.tile(rng.normal(size=18)[X[:, 0].astype(int)], 2)
+    options = {"task": "regression", "dtype": "float64", "engine": "eager"}
+    for more in {}, {"recipe": "tabular"}:
+        found = gpunn.train(cupy.asarray(X), y, **options | more)
+        expected = gpunn.train(X, y, device="cpu", **options | more)
+        assert (found.device, found.recipe) == ("cuda:0", expected.recipe)
+        np.testing.assert_allclose(found.predict(X), expected.predict(X), atol=1e-6)
+    assert found.fitted.encoding.statistics
+
+
 def test_every_size_of_tile_matches_the_cpu(cupy, monkeypatch):
     monkeypatch.setattr(tasks, "_BUSY_BLOCKS", 1)
     options = {"hidden": (67, 35, 20), "batch_size": 131, "dtype": "float64", "epochs": 1}

@@ -23,7 +23,12 @@ def assert_engines_agree(X, y, **options):
         for engine in ("eager", "compiled")
     )
     assert (eager.engine, compiled.engine, compiled.device) == ("eager", "compiled", "cpu")
-    assert_same_training(compiled, eager)
+    for ours, reference in zip(compiled.members, eager.members):
+        if ours.best_epoch == reference.best_epoch:
+            assert_same_training(ours, reference)
+        else:  # only a tie may fall either way
+            tied = [m.history["validation_loss"][m.best_epoch - 1] for m in (ours, reference)]
+            assert tied[0] == pytest.approx(tied[1], rel=1e-6)
 
 
 OPTIONS = {

@@ -7,7 +7,6 @@ import polars as pl
 import pytest
 
 import gpunn
-from gpunn.tables.levels import MAX_LEVELS
 from gpunn.tables.scaling import Scaling
 from tests.helpers import flat
 
@@ -82,26 +81,28 @@ def test_ids_and_thousands_of_levels_make_few_inputs():
     frame = pd.DataFrame({"id": [f"u{i}" for i in rows], "zone": [f"z{i % 4000}" for i in rows]})
     with pytest.warns(gpunn.GpunnWarning, match="Left out of training.*: 'id'"):
         model = gpunn.train(frame, rows % 2, hidden=2, epochs=1)
-    assert model.weights[0][0].shape[0] <= MAX_LEVELS + 2
+    assert model.weights[0][0].shape[0] == 32 + 2  # the commonest, a mean and a count
 
 
 def test_the_encoding_is_fitted_on_training_rows_only():
     from gpunn.training.api import fit
 
     X = np.random.default_rng(0).normal(size=(100, 2))
-    outcome = fit(X, X[:, 0], {"epochs": 1})
+    outcome = fit(X, X[:, 0], {"epochs": 1, "members": 1})
     learned = np.delete(X, outcome.held_out[0][0], axis=0)
-    assert len(learned) == 80
+    assert len(learned) == 88
     np.testing.assert_allclose(outcome.model.fitted.encoding.scaling.centre, np.median(learned, 0))
 
 
 def test_scaling_is_by_median_and_interquartile_range():
-    X = np.random.default_rng(0).lognormal(size=(51, 3))
+    X = np.random.default_rng(0).lognormal(0, 0.5, size=(51, 3))
     X[::5, 1] = np.nan
     low, median, high = np.nanpercentile(X, [25, 50, 75], axis=0)
     z = np.nan_to_num((X - median) / (high - low))
     expected = np.c_[z / np.sqrt(1 + (z / 3) ** 2), np.isnan(X[:, 1])]
-    np.testing.assert_allclose(Scaling.fit(X).apply(X, "float64"), expected, atol=1e-12)
+    np.testing.assert_allclose(
+        Scaling.fit(X, squashes=True).apply(X, "float64"), expected, atol=1e-12
+    )
 
 
 def test_other_recipes_refuse_text_by_name():

@@ -62,6 +62,21 @@ def resumed():
     return bool((flat(found) == flat(expected)).all())
 
 
+def raced():
+    X, y = curve(150)
+    model = gpunn.train(X[share], y[share], comm=comm)
+    return [model.recipe, flat(model).tolist(), model.score(*curve(seed=1)) > 0.9]
+
+
+def shared_levels():
+    """No rank sees a level three times, and one's rows are a single group."""
+    levels = pd.DataFrame({"level": [f"l{i}" for i in range(120)]}).iloc[: 120 if rank else 60]
+    effect = np.sin(np.arange(len(levels)) * 2.0) + rank / 100
+    model = gpunn.train(levels, effect, groups=[rank] * len(levels), members=3, **SMALL)
+    (statistic,) = model.fitted.encoding.statistics
+    return statistic.inputs.shape[1] - 1
+
+
 def bad_cell():
     own = X[share].copy()
     own[3, 1] = np.inf if rank == 2 else 0
@@ -101,6 +116,7 @@ def different_options():
 results = {}
 for scenario in (
     *(eager, compiled, frames, own_gpus, small_batches, unlike_shares, resumed),
+    *(raced, shared_levels),
     *(bad_cell, late_failure, divergence, swapped_targets, different_options),
 ):
     try:

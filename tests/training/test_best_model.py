@@ -193,7 +193,7 @@ import gc
 from gpunn.engines.cpu import jit
 gc.disable()
 for _ in range(20):
-    cycle = [jit.Library("define void @f() {\\n ret void\\n}", jit.host())]
+    cycle = [jit.Library("define void @f() {\\n ret void\\n}", jit.host(), {})]
     cycle.append(cycle)
     function = cycle[0].function("f", 0)
 del cycle

@@ -9,8 +9,10 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 import gpunn
+from gpunn.sklearn import TabularClassifier
 from gpunn.training.trainer import Trainer
 from tests.formats import samples
 from tests.helpers import ROOT, Snake, assert_same_training, blobs, curve, flat
@@ -126,7 +128,7 @@ def test_a_run_killed_twice_in_mid_epoch_gives_the_bits_of_an_unbroken_one(tmp_p
         killed = subprocess.run([sys.executable, "-c", KILLED, path, engine, calls], cwd=ROOT)
         assert killed.returncode == -signal.SIGKILL
     resumed = job(checkpoint=path, engine=engine, callback=lambda epoch: seen.append(epoch.number))
-    assert seen[0] == 34 and resumed.engine == engine
+    assert seen[0] == (133 + 204) // 11 + 1 and resumed.engine == engine
     assert_same_bits(resumed, job(engine=engine))
 
 
@@ -188,3 +190,40 @@ def test_a_model_is_no_checkpoint_and_a_checkpoint_no_model(tmp_path):
         gpunn.load(tmp_path / "run")
     with pytest.raises(gpunn.ModelFileError, match="not a gpunn checkpoint"):
         gpunn.train(*blobs(), checkpoint=tmp_path / "model", **QUICK)
+
+
+def test_a_checkpoint_tells_apart_column_types_and_metric_functions(tmp_path):
+    X = pd.DataFrame({"a": np.arange(90) % 5, "b": np.arange(90) * 7 % 11})
+    y, options = X["a"] % 2 == 0, {"hidden": 4, "epochs": 2, "checkpoint": tmp_path / "run.state"}
+    gpunn.train(X, y, metric=lambda y, p: p[:, 0].mean(), **options)
+    with pytest.raises(gpunn.InputError, match="its data"):
+        gpunn.train(X.astype({"a": "category"}), y, metric=lambda y, p: p[:, 0].mean(), **options)
+    with pytest.raises(gpunn.InputError, match="its metric"):
+        gpunn.train(X, y, metric=lambda y, p: -p[:, 0].mean(), **options)
+
+
+def test_going_on_with_a_few_rows_keeps_the_temperature():
+    X, y = blobs()
+    first = gpunn.train(X, y, hidden=8, epochs=10)
+    tuned = gpunn.train(X[:12], y[:12], start=first, learning_rate=1e-9, epochs=2)
+    np.testing.assert_allclose(tuned.predict_proba(X), first.predict_proba(X), atol=1e-4)
+
+
+def test_a_metric_gets_the_users_own_numbers_and_must_give_one():
+    X, y = blobs()
+    seen, options = [], {"hidden": 4, "epochs": 1, "task": "regression"}
+    gpunn.train(X, y * 0.1, metric=lambda truth, _: seen.extend(truth) or 0, **options)
+    assert set(seen) == {0, 0.1, 0.2}
+    with pytest.raises(gpunn.InputError, match="metric gave NaN"):
+        gpunn.train(X, y, metric=lambda *_: np.nan, **options)
+
+
+def test_estimators_go_on_with_some_classes_and_with_cloned_weights():
+    X, y = blobs()
+    labels = np.array(["low", "high", "medium"])[y]
+    first = gpunn.train(X, labels, hidden=8, epochs=20)
+    some = TabularClassifier(start=first, epochs=1).fit(X[y < 2], labels[y < 2].tolist())
+    assert some.classes_.tolist() == ["high", "low", "medium"]
+    estimator = TabularClassifier(hidden=8, weights=first.weights, epochs=1, learning_rate=1e-9)
+    for copy in clone(estimator), pickle.loads(pickle.dumps(estimator)):
+        assert (copy.fit(X, labels).predict(X) == first.predict(X)).all()

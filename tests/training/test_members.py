@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import gpunn
-from gpunn.tables.split import hold_out
+from gpunn.tables.split import split_rows
 from tests.helpers import assert_same_training, blobs, curve, flat
 
 SMALL = {"hidden": 8, "epochs": 12, "dtype": "float64", "device": "cpu"}
@@ -19,13 +19,15 @@ def test_members_are_independent_and_predict_their_average(engine):
     np.testing.assert_allclose(model.predict_proba(X), np.mean(each, axis=0))
     np.testing.assert_array_equal(model.predict_members(X, probabilities=True), each)
     np.testing.assert_array_equal(model.predict_members(X), np.argmax(each, axis=2))
-    with pytest.raises(AttributeError, match=r"members\[i\]"):
+    with pytest.raises(AttributeError, match=r"members\[0\].*members=1"):
         _ = model.weights
 
 
 def test_members_hold_out_different_rows_in_proportion():
     labels = np.repeat([0, 1, 2], [700, 299, 1])
-    held = hold_out(np.arange(1000), labels, 0.19, 5, np.random.default_rng(0))
+    held = list(
+        map(np.flatnonzero, split_rows(1000, labels, 0.19, 5, np.random.default_rng(0)).held)
+    )
     assert len(set(np.concatenate(held))) == 5 * 190
     for rows in held:
         assert np.bincount(labels[rows], minlength=3) == pytest.approx([133, 57, 0], abs=1)
@@ -36,7 +38,12 @@ def test_each_member_keeps_its_own_best_epoch_and_patience():
     X, y = curve(60)
     y += np.random.default_rng(1).normal(size=60)
     options = {"epochs": 300, "learning_rate": 0.02, "validation": 0.25, "patience": 5}
-    members = gpunn.train(X, y, recipe="plain", members=4, **SMALL | options).members
+    model = gpunn.train(X, y, recipe="plain", members=4, **SMALL | options)
+    members = model.members
+    assert len(model.history["loss"]) == model.best_epoch + 5
+    assert model.history["loss"][-1] == pytest.approx(
+        np.mean([m.history["loss"][-1] for m in members])
+    )
     assert len({member.best_epoch for member in members}) > 1
     for member in members:
         losses = member.history["validation_loss"]

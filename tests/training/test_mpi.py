@@ -31,6 +31,9 @@ def test_three_real_ranks(tmp_path):
 
     assert seen["resumed"] == [True] * 3
 
+    assert seen["raced"] == [["smooth", seen["raced"][0][1], True]] * 3
+    assert seen["shared_levels"] == [60] * 3
+
     def kinds(name):
         return [message.split(":")[0] for message in seen[name]]
 

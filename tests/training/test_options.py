@@ -80,7 +80,7 @@ def test_every_option_is_in_the_help_and_in_the_estimators():
     assert len(options) > 30 and all(
         f"\n        {name}: " in gpunn.train.__doc__ for name in options
     )
-    elsewhere = {"sample_weight", "task", "seed", "comm"}
+    elsewhere = {"sample_weight", "groups", "task", "seed", "comm"}
     assert set(TabularClassifier().get_params()) == options - elsewhere | {"random_state"}
     assert set(TabularClassifier().get_params()) - set(TabularRegressor().get_params()) == {
         "class_weight"

@@ -9,7 +9,7 @@ from scipy.special import log_softmax, softmax
 
 import gpunn
 
-EPOCHS, BATCH, HIDDEN = 50, 256, (256, 256, 256)
+EPOCHS, BATCH, HIDDEN = 50, 64, (96, 96, 96)
 GOLDEN = np.uint32(0x9E3779B9)
 
 
@@ -20,7 +20,7 @@ def encoder(X):
         z = (X - median) / (high - low)
         return z / np.sqrt(1 + (z / 3) ** 2)
 
-    ranks = np.linspace(0, len(X) - 1, min(16, len(X) // 40) + 1).round().astype(int)
+    ranks = np.linspace(0, len(X) - 1, min(32, len(X) // 24) + 1).round().astype(int)
     edges = np.sort(squashed(X), axis=0)[ranks].round(6)
 
     def encode(X):
@@ -86,7 +86,7 @@ def train_by_hand(x, y, rate, slope):
         for k in p:
             m[k], s[k] = 0.9 * m[k] + 0.1 * g[k], 0.95 * s[k] + 0.05 * g[k] ** 2
             mean, square = m[k] / (1 - 0.9 ** (step + 1)), s[k] / (1 - 0.95 ** (step + 1))
-            decayed = p[k] * (1 if k == "scale" else 1 - 0.3 * now)
+            decayed = p[k] * (1 if k == "scale" else 1 - 0.2 * now)
             p[k] = decayed - now * ratios[k] * mean / (np.sqrt(square) + 1e-8)
         if start == starts[-1]:
             share = 40 / EPOCHS
@@ -102,6 +102,7 @@ def noisy(rows, seed, noise=1):
 
 def ours(engine, X, y, pair):
     options = {"epochs": EPOCHS, "shuffle": False, "dtype": "float64", "device": "cpu"}
+    options |= {"members": 1, "patience": EPOCHS}
     model = gpunn.train(X, y, recipe="tabular", validation=pair, engine=engine, **options)
     assert model.engine == engine
     return model
@@ -141,7 +142,7 @@ def test_classes(engine):
 def test_numbers(engine):
     (X, y), (X_val, y_val) = noisy(400, 0), noisy(90, 1)
     encode, scaled = encoder(X), (y[:, None] - y.mean()) / y.std()
-    averages = train_by_hand(encode(X), scaled, 0.07 / 16, lambda z, y: z - y)
+    averages = train_by_hand(encode(X), scaled, 0.004, lambda z, y: z - y)
     predictions = [forward(p, encode(X_val))[0][:, 0] * y.std() + y.mean() for p in averages]
     losses = [((p - y_val) ** 2).mean() / y.var() / 2 for p in predictions]
 

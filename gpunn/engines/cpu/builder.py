@@ -1,14 +1,16 @@
 """Writing LLVM IR as text, which is several times quicker than building llvmlite's objects."""
 
 import contextlib
+import hashlib
 import struct
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from gpunn.engines.cpu.jit import Processor
+from gpunn.engines.cpu.jit import Library, Processor
 from gpunn.engines.trace.ir import Kind
 
 
@@ -47,25 +49,44 @@ class Index(NamedTuple):
 ZERO = Index()
 
 
+# Where each kernel's machine code is, for as long as some program uses that library.
+_owners: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
+
+
 class Module:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.declarations: dict[str, None] = {}  # an ordered set, for repeatable text
-        self._definitions: list[str] = []
-        self._names: dict[str, str] = {}
+        self.kernels: dict[str, tuple[str, str]] = {}  # parameters and body, by a hash of them
+        self._entries: list[str] = []
 
     def define(self, function: "Function", name: str | None = None) -> str:
-        """Add a function and return its name. Identical unnamed ones are compiled once."""
-        body = "\n".join(function.lines)
-        text = f"({', '.join(function.parameters)}) nounwind {{\n{body}\nret void\n}}"
-        if name is None and text in self._names:
-            return self._names[text]
-        self._names[text] = name = name or f"kernel{len(self._definitions)}"
-        self._definitions.append(f"define void @{name}{text}")
+        """Add a function and return its name. Unnamed ones are kernels, which are named by their
+        text, so that one that many layers or programs have is compiled once."""
+        parameters, lines = f"({', '.join(function.parameters)})", "\n".join(function.lines)
+        body = f"nounwind {{\n{lines}\nret void\n}}"
+        if name is None:
+            digest = hashlib.sha256(f"{self.target}{parameters}{body}".encode())
+            self.kernels[name := f"kernel{digest.hexdigest()[:32]}"] = parameters, body
+        else:
+            self._entries.append(f"define void @{name}{parameters} {body}")
         return name
 
-    def __str__(self) -> str:
-        return "\n".join([*self.declarations, *self._definitions])
+    def source(self, borrowed: Collection[str] = ()) -> str:
+        """LLVM text, which only declares the kernels that are `borrowed`."""
+        kernels = [
+            f"declare void @{name}{head}"
+            if name in borrowed
+            else f"define void @{name}{head} {body}"
+            for name, (head, body) in self.kernels.items()
+        ]
+        return "\n".join([*self.declarations, *kernels, *self._entries])
+
+    def compiled(self) -> Library:
+        borrowed = {name: owner for name in self.kernels if (owner := _owners.get(name))}
+        library = Library(self.source(borrowed), self.target.processor, borrowed)
+        _owners.update({name: library for name in self.kernels if name not in borrowed})
+        return library
 
 
 class Function:

@@ -8,7 +8,6 @@ from gpunn.backend.device import Host
 from gpunn.engines.cpu.builder import Function, Index, Target
 from gpunn.engines.cpu.caller import KernelCaller
 from gpunn.engines.cpu.engine import host_target, is_wide
-from gpunn.engines.cpu.jit import Library
 from gpunn.engines.cpu.layout import aligned_zeros
 from gpunn.engines.cpu.runtime import copy_row, flushing_denormals
 from gpunn.engines.threads import ThreadPool, default_threads
@@ -48,7 +47,7 @@ class _Program:
         with flushing_denormals(f):
             f.loop(0, "%rows", _TILE_ROWS, tile)
         caller.module.define(f, "forward")
-        self.run = Library(str(caller.module), target.processor).function("forward", 5)
+        self.run = caller.module.compiled().function("forward", 5)
 
 
 _compile = functools.lru_cache(maxsize=32)(_Program)

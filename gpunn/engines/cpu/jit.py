@@ -4,7 +4,7 @@ import ctypes
 import functools
 import platform
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,8 +54,11 @@ def _host(allow_avx512: bool) -> Processor:
 class Library:
     """Machine code, which lives as long as this object or any of its functions does."""
 
-    def __init__(self, source: str, processor: Processor) -> None:
-        llvm = _llvm()
+    def __init__(
+        self, source: str, processor: Processor, borrowed: Mapping[str, "Library"]
+    ) -> None:
+        """`borrowed` says where to find each function that `source` only declares."""
+        llvm, self._lenders = _llvm(), list(borrowed.values())  # their code must outlive ours
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=processor.name, features=processor.features, opt=2, jit=True
         )
@@ -68,6 +71,9 @@ class Library:
             owned.append(module := llvm.parse_assembly(source, context=context))
             module.verify()
             self._engine = owned[-1] = llvm.create_mcjit_compiler(module, machine)  # takes both
+            for name, lender in borrowed.items():
+                address = lender._engine.get_function_address(name)
+                self._engine.add_global_mapping(module.get_function(name), address)
             self._engine.finalize_object()
         except RuntimeError as error:
             raise CompileError(f"LLVM refused the generated code: {error}") from error

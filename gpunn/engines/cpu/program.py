@@ -11,7 +11,6 @@ from typing import Literal, NamedTuple
 from gpunn.engines.cpu.builder import Function, Index, Target
 from gpunn.engines.cpu.caller import KernelCaller
 from gpunn.engines.cpu.gather import call_field, write_gather
-from gpunn.engines.cpu.jit import Library
 from gpunn.engines.cpu.kernels import write_update
 from gpunn.engines.cpu.layout import CACHE_LINE, Slot, row_stride
 from gpunn.engines.cpu.narrow import BY_ROW, NarrowBody
@@ -68,7 +67,7 @@ class Program:
             self._write_gradients(kernels)
             write_worker(caller.module, split.shards)
             launches = ["gradients"]
-        library = Library(str(caller.module), target.processor)
+        library = caller.module.compiled()
         self.launches = [library.function(x, 4) if isinstance(x, str) else x for x in launches]
         self.adjust = library.function("adjust", 4)
         self.updates = {name: library.function(f"update_{name}", 4) for name in trace.updates}

@@ -103,6 +103,9 @@ class ndarray:
     def reshape(self, *shape):
         return self._view(self._data.reshape(*shape))
 
+    def view(self, dtype):
+        return self._view(self._data.view(dtype))
+
     def swapaxes(self, a, b):
         return self._view(self._data.swapaxes(a, b))
 

@@ -1,0 +1,158 @@
+"""A user's data, checked and understood, before any recipe has been applied to it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from gpunn.backend.arrays import is_sparse
+from gpunn.backend.device import Host, device_of
+from gpunn.backend.ranks import Ranks
+from gpunn.errors import InputError
+from gpunn.network.losses import Loss
+from gpunn.tables import weights
+from gpunn.tables.encoding import Encoding
+from gpunn.tables.fitting import fit_columns, fit_targets
+from gpunn.tables.intake import Table, as_table, is_mapped, take_rows
+from gpunn.tables.raw_targets import RawTargets
+from gpunn.tables.repeats import Repeats, keys_of_groups
+from gpunn.tables.target_scale import spans_decades
+from gpunn.tables.targets import Targets
+from gpunn.training.config import Config
+from gpunn.training.resolve import resolve
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A user's own validation rows."""
+
+    table: Table
+    raw: RawTargets
+    weight: Host | None
+
+
+@dataclass(frozen=True)
+class Labelled:
+    """This process's share of the rows. All else in it is the same on every rank."""
+
+    table: Table
+    raw: RawTargets
+    weight: Host | None
+    kept: Host  # the rows whose weight is not 0
+    groups: Host | None  # a key for each kept row, shared by those that must stay together
+    pair: Pair | None
+    encoding: Encoding
+    targets: Targets
+    ranks: Ranks
+
+    @property
+    def count(self) -> int:
+        """Of the kept rows, on all ranks."""
+        return sum(self.ranks.gather(len(self.kept)))
+
+    @property
+    def labels(self) -> Host | None:
+        return _labels(self.raw, self.targets)
+
+    def resolve(self, given: Config) -> Config:
+        return resolve(given, self.targets, self.count)
+
+    def take(self, places: Host) -> "Labelled":
+        """The kept rows at these places, which may repeat."""
+        rows, table = self.kept[places], self.table
+        with device_of(table).current():
+            self.encoding.check_numbers(
+                table, rows
+            )  # while a fault can still be named by its own row
+            table = table[rows] if is_sparse(table) else take_rows(table, rows)
+        return replace(
+            self,
+            table=table,
+            raw=replace(self.raw, values=self.raw.values[rows]),
+            weight=None if self.weight is None else self.weight[rows],
+            kept=np.arange(len(rows), dtype=np.int32),
+            groups=None if self.groups is None else self.groups[places],
+        )
+
+
+def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
+    table, origin = as_table(X), given.origin
+    if not (rows := table.shape[0]):
+        raise InputError("X has no rows to train on.")
+    raw = RawTargets.of(y, X, rows)
+    targets = origin.targets if origin else fit_targets(raw, given.implied_task, ranks)
+    labels = _labels(raw, targets)
+    weight = weights.of_rows(given.sample_weight, X, rows)
+    by_class = weights.of_classes(given.class_weight, targets, labels, weight, ranks)
+    combined = weights.combined(weight, by_class, labels)
+    relative = weights.relative(combined, ranks)
+    kept = np.arange(rows, dtype=np.int32)
+    kept = kept if relative is None else kept[relative > 0]
+    if not len(kept):
+        raise InputError("Every row has a weight of zero, so there is nothing to train on.")
+    groups = None if given.groups is None else keys_of_groups(given.groups, X, rows)[kept]
+
+    config = resolve(given, targets, sum(ranks.gather(len(kept))))
+    others = targets.names or ()
+    with device_of(table).current():
+        if origin:
+            encoding = replace(origin.encoding, dtype=config.dtype)
+        else:
+            rng = np.random.default_rng([config.seed, ranks.rank])
+            encoding = fit_columns(
+                table, kept, rng, ranks, prepares=config.encodes, dtype=config.dtype
+            )
+    table = encoding.select(table, others=others)
+    if origin:
+        encoding.warn_of_unseen(table)
+    pair = _pair(config, encoding, targets, by_class, ranks)
+    if targets.task == "regression":
+        for own in [raw, pair.raw] if pair else [raw]:
+            _check_range(own, config.loss)
+        if config.encodes and not origin:
+            targets = replace(targets, spans_decades=spans_decades(raw.values[kept], ranks))
+        elif targets.spans_decades and min(ranks.gather(raw.values.min())) < 0:
+            targets = replace(targets, spans_decades=False)
+    scaled = combined if config.sums_loss else relative
+    data = Labelled(table, raw, scaled, kept, groups, pair, encoding, targets, ranks)
+    if groups is not None or not (config.encodes or (config.validation and not pair)):
+        return data
+    with device_of(table).current():
+        repeats = Repeats(table, raw.values if labels is None else labels[:, None], kept, ranks)
+        may_be_counts = config.encodes and not any(ranks.gather(weight is None or is_mapped(table)))
+        pieces = repeats.pieces(weight[kept]) if may_be_counts and weight is not None else None
+        return replace(data, groups=repeats.copies()) if pieces is None else _spread(data, pieces)
+
+
+def _spread(counts: Labelled, pieces: Host) -> Labelled:
+    """A table of counts as the rows that were counted, so that each side of a split gets some."""
+    places = np.repeat(np.arange(len(pieces)), pieces)
+    rows = counts.take(places)
+    return replace(rows, weight=weights.relative(rows.weight / pieces[places], counts.ranks))
+
+
+def _labels(raw: RawTargets, targets: Targets) -> Host | None:
+    return targets.encode(raw, "int32")[:, 0] if targets.task == "classification" else None
+
+
+def _pair(
+    config: Config, encoding: Encoding, targets: Targets, by_class: Host | None, ranks: Ranks
+) -> Pair | None:
+    if not isinstance(config.validation, tuple):
+        return None
+    X, y = config.validation
+    table = encoding.select(X, "The validation X", targets.names or ())
+    encoding.warn_of_unseen(table)
+    if not table.shape[0]:
+        raise InputError("The validation X has no rows. Pass validation=0 to go without.")
+    raw = RawTargets.of(y, X, table.shape[0], "The validation y")
+    weight = weights.combined(None, by_class, _labels(raw, targets))
+    return Pair(table, raw, weights.relative(weight, ranks))
+
+
+def _check_range(raw: RawTargets, loss: Loss) -> None:
+    if loss.link == "exp":
+        raw.refuse(raw.values < 0, f"but the {type(loss).__name__} loss needs counts of 0 or more.")
+    if loss.link == "sigmoid":
+        reason = "but a sigmoid output reaches only [0, 1]. Scale y, or use another recipe or loss."
+        raw.refuse((raw.values < 0) | (raw.values > 1), reason)

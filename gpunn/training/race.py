@@ -1,0 +1,128 @@
+"""Choosing a recipe: short pilot runs on the same held-out rows, judged row by row."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpunn.backend.device import CPU, Host
+from gpunn.errors import DivergenceError
+from gpunn.model import Model
+from gpunn.network.losses import LINKS, Tweedie
+from gpunn.network.step import as_targets
+from gpunn.training.checkpoint import Checkpoint
+from gpunn.training.config import Config
+from gpunn.training.dataset import prepare
+from gpunn.training.labelled import Labelled
+from gpunn.training.recipes import RACED
+from gpunn.training.stages import finish
+from gpunn.training.trainer import Trainer
+
+# Whoever sets one of these has a network in mind.
+_SETTLING = (
+    *("hidden", "activation", "optimizer", "learning_rate", "schedule", "weight_decay"),
+    *("dropout", "epochs", "batch_size", "members", "weights", "start"),
+)
+_PILOT_ROWS, _PILOT_MEMBERS, _HELD_SHARE = 6000, 2, 0.2
+_STANDARD_ERRORS = 2.0  # by which a challenger must lead
+_ROUT = 0.5  # of the holder's loss; a few rows with huge errors must not hide such a lead
+_STILL_LEARNING = 0.87  # of its loss at halfway, by a pilot's end
+
+
+@dataclass(frozen=True)
+class _Pilot:
+    place: int  # among the entries
+    config: Config
+    model: Model
+    losses: Host  # of each held-out row, on every rank, times its weight
+
+    def beats(self, holder: "_Pilot") -> bool:
+        ours, theirs, gains = self.losses.mean(), holder.losses.mean(), holder.losses - self.losses
+        curve = self.model.history["validation_loss"]
+        progress = min(curve) / max(min(curve[: (len(curve) + 1) // 2]), 1e-30)
+        if 0 < progress < _STILL_LEARNING and self.config.pilot_share < holder.config.pilot_share:
+            return bool(ours * progress**2 < theirs)  # it has two more doublings still to come
+        is_clear = gains.mean() > _STANDARD_ERRORS * gains.std() / np.sqrt(len(gains))
+        share = self.config.race_margin if is_clear else _ROUT
+        return bool(theirs - ours > (1 - share) * abs(theirs))
+
+
+def choose(given: Config, data: Labelled, checkpoint: Checkpoint | None) -> Config:
+    """The keywords, with the winner's recipe and loss filled in."""
+    entries = _entries(given, data)
+    winner = checkpoint.winner if checkpoint else None
+    if winner is None:
+        winner = _race(entries, data) if len(entries) > 1 else 0
+    if checkpoint:
+        checkpoint.winner = winner
+    return entries[winner]
+
+
+def _entries(given: Config, data: Labelled) -> list[Config]:
+    """What to choose among. The first holds unless another clearly beats it."""
+    if given.validation == 0 or any(getattr(given, name) is not None for name in _SETTLING):
+        return [given]
+    entries = []
+    for recipe in RACED if given.recipe in (None, "auto") else [given.recipe]:
+        entries.append(entry := replace(given, recipe=recipe))
+        if data.targets.spans_decades and not given.loss and data.resolve(entry).hidden:
+            entries.append(replace(entry, loss=Tweedie()))  # which learns the logarithm
+    return entries
+
+
+def _race(entries: list[Config], data: Labelled) -> int:
+    if (share := _PILOT_ROWS / data.count) < 1:
+        rng, rows = np.random.default_rng([entries[0].seed, data.ranks.rank]), len(data.kept)
+        data = data.take(np.sort(rng.choice(rows, max(2, round(share * rows)), replace=False)))
+    is_in_units = data.targets.spans_decades and not entries[0].loss  # as their losses differ
+    holder: _Pilot | None = None
+    for place, entry in enumerate(entries):
+        try:
+            config = _shortened(entry, data)
+            trainer = Trainer(config, prepare(data, config))
+            if not trainer.validation:  # too few rows to hold any out
+                return 0
+            model = finish(trainer)
+            pilot = _Pilot(place, config, model, _row_losses(trainer, model, is_in_units))
+        except DivergenceError:
+            continue
+        except BaseException as error:
+            if holder:
+                error.model = holder.model  # type: ignore[attr-defined]
+            raise
+        if holder is None or pilot.beats(holder):
+            holder = pilot
+    return holder.place if holder else 0
+
+
+def _shortened(entry: Config, data: Labelled) -> Config:
+    usual = data.resolve(entry)
+    epochs = max(2, round(usual.epochs * usual.pilot_share))
+    pilot = replace(
+        entry,
+        epochs=epochs,
+        patience=None if usual.stalls else max(10, epochs // 2),
+        members=_PILOT_MEMBERS,
+        validation=entry.validation if data.pair else _HELD_SHARE,
+        metric="loss",
+        callback=None,
+        progress=False,
+    )
+    return data.resolve(pilot)
+
+
+@np.errstate(all="ignore")
+def _row_losses(trainer: Trainer, model: Model, is_in_units: bool) -> Host:
+    assert trainer.validation
+    data, loss, each = trainer.data, trainer.config.loss, []
+    for member, rows in zip(model.fitted.members, data.held):
+        with trainer.plan.device.current():
+            outputs = trainer.validation.outputs(member.parameters, rows)
+        z, y, weight = (array.astype(np.float64) for array in outputs)
+        if is_in_units:
+            predicted, truth = map(data.targets.decode, (LINKS[loss.link](z, CPU.xp), y))
+            errors = (predicted - truth).reshape(y.shape)
+            each.append(weight * (errors * errors).sum(axis=1, keepdims=True))
+        else:
+            each.append(weight * loss.value(z, as_targets(y, z, CPU.xp), CPU.xp))
+    own = np.mean(each, axis=0) if data.pair else np.concatenate(each)
+    return np.concatenate(data.ranks.gather(own.ravel()))

@@ -1,0 +1,24 @@
+"""Telling when more epochs will not help, under a cyclic schedule."""
+
+import numpy as np
+
+from gpunn.network.schedules import Cyclic
+
+History = dict[str, list[float]]
+_LEAST_GAIN = 0.002  # of the score, in a cycle
+_CLEARLY_WORSE, _EPOCHS_IN_A_ROW = 0.015, 3
+
+
+def has_stalled(histories: list[History], schedule: Cyclic, epochs: int) -> bool:
+    """Members are judged together, since one's few held-out rows are a noisy guide."""
+    name = "validation_metric" if "validation_metric" in histories[0] else "validation_loss"
+    scores, losses = (np.mean([own[n] for own in histories], axis=0) for n in (name, "loss"))
+    done, best = len(scores), int(scores.argmin()) + 1
+    ends = sorted({max(1, round(end * epochs)) for end in schedule.ends()})
+    if done in ends[1:]:
+        before = scores[: ends[ends.index(done) - 1]].min()
+        if scores.min() > before - _LEAST_GAIN * abs(before):
+            return True
+    # A high rate raises both losses. Overfitting raises only the held-out one.
+    is_worse = scores[-_EPOCHS_IN_A_ROW:].min() > scores.min() + _CLEARLY_WORSE * abs(scores.min())
+    return bool(done >= 2 * best and is_worse and losses[-1] < losses[best - 1])

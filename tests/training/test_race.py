@@ -1,0 +1,121 @@
+"""The default's race between recipes, and when a run stops."""
+
+import os
+import signal
+
+import numpy as np
+import pytest
+from scipy.special import expit
+
+import gpunn
+from gpunn.training import race
+from tests.helpers import blobs, curve, flat
+
+
+def steps(rows=900):
+    rng = np.random.default_rng(0)
+    X = rng.uniform(size=(rows, 8))
+    return X, (X[:, 0] * 7).astype(int) % 2 + 0.3 * rng.normal(size=rows)
+
+
+def embeddings():
+    rng = np.random.default_rng(0)
+    y = rng.integers(10, size=800)
+    return 0.22 * rng.normal(size=(10, 150))[y] + rng.normal(size=(800, 150)), y
+
+
+@pytest.fixture
+def pilots(monkeypatch):
+    """The trainer of each pilot."""
+    seen, finish = [], race.finish
+    monkeypatch.setattr(race, "finish", lambda trainer: seen.append(trainer) or finish(trainer))
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("data", "winner", "members"),
+    [(steps, "tabular", {8}), (curve, "smooth", {1, 2}), (embeddings, "linear", {8})],
+)
+def test_each_recipe_wins_its_own_kind_of_data(data, winner, members, pilots):
+    X, y = data()
+    epochs = []
+    model = gpunn.train(X, y, callback=lambda epoch: epochs.append(epoch.number))
+    assert model.recipe == winner and len(model.members) in members
+    assert epochs == list(range(1, len(model.history["loss"]) + 1))
+    assert [pilot.config.recipe for pilot in pilots] == ["tabular", "smooth", "linear"]
+    for pilot in pilots:
+        np.testing.assert_array_equal(pilot.data.held, pilots[0].data.held)
+    np.testing.assert_array_equal(flat(model), flat(gpunn.train(X, y, recipe=winner)))
+
+
+@pytest.mark.parametrize(
+    "option", [{"validation": 0}, {"epochs": 3}, {"members": 2}, {"hidden": 4}]
+)
+def test_a_keyword_that_shapes_the_network_calls_the_race_off(option, pilots):
+    model = gpunn.train(*curve(40), recipe="auto", **option)
+    assert model.recipe == "tabular" and not pilots
+    assert len(model.members) == option.get("members", 1 if "hidden" in option else 8)
+
+
+def test_pilots_take_a_sample_of_a_file_and_heed_weights_and_a_pair(tmp_path, pilots, monkeypatch):
+    monkeypatch.setattr(race, "_PILOT_ROWS", 200)
+    X, y = curve(500)
+    is_spoiled = np.arange(500) % 5 == 0
+    np.save(tmp_path / "X.npy", X)
+    options = {"sample_weight": np.where(is_spoiled, 0, 1), "validation": curve(60, seed=1)}
+    model = gpunn.train(np.load(tmp_path / "X.npy", mmap_mode="r"), y + 99 * is_spoiled, **options)
+    assert model.recipe == "smooth" and model.score(*curve(seed=2)) > 0.98
+    assert {(len(p.data.training[0]), len(p.data.held[0])) for p in pilots} == {(200, 60)}
+
+
+def test_a_checkpoint_names_the_winner(tmp_path, pilots):
+    X, y = curve()
+    options = {"checkpoint": tmp_path / "run.state"}
+    gpunn.train(X, y, callback=lambda epoch: epoch.number == 5, **options)
+    pilots.clear()
+    resumed = gpunn.train(X, y, **options)
+    assert resumed.recipe == "smooth" and not pilots
+    np.testing.assert_array_equal(flat(resumed), flat(gpunn.train(X, y)))
+
+
+def test_ctrl_c_during_the_race_gives_the_best_pilot(monkeypatch):
+    finish = race.finish
+
+    def interrupted(trainer):
+        if trainer.config.recipe == "linear":
+            os.kill(os.getpid(), signal.SIGTERM)
+        return finish(trainer)
+
+    monkeypatch.setattr(race, "finish", interrupted)
+    with pytest.raises(SystemExit) as caught:
+        gpunn.train(*curve())
+    assert caught.value.model.recipe == "smooth" and caught.value.model.score(*curve()) > 0.9
+
+
+def test_a_line_is_followed_past_its_end():
+    x = np.random.default_rng(0).uniform(0, 100, (400, 1))
+    assert gpunn.train(x, 2 * x[:, 0] - 30).predict([[200.0]])[0] == pytest.approx(370, rel=0.1)
+
+
+def test_a_run_that_only_overfits_stops_unless_patience_says_otherwise():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 10))
+    y = rng.random(600) < expit(X[:, 0])
+    model = gpunn.train(X, y, recipe="tabular", epochs=60)
+    assert model.best_epoch <= len(model.history["loss"]) <= 28
+    assert len(gpunn.train(X, y, epochs=60, patience=60).history["loss"]) == 60
+
+
+def test_a_run_that_keeps_gaining_goes_to_the_end():
+    assert len(gpunn.train(*curve(), epochs=30).history["loss"]) == 30
+
+
+def test_on_many_rows_members_go_through_them_side_by_side(monkeypatch):
+    from gpunn.training import order, source
+
+    monkeypatch.setattr(order, "_SHARED_ROWS", 1000)
+    orders, fetch = [], source.Source.fetch
+    monkeypatch.setattr(source.Source, "fetch", lambda s, o: orders.append(o) or fetch(s, o))
+    gpunn.train(*blobs(4000), hidden=2, members=8, epochs=1, engine="compiled")
+    assert len(np.unique(orders[0][:, :8])) < 1.3 * orders[0][0, :8].size
+    assert all(len(np.unique(own[own >= 0])) == (own >= 0).sum() == 3501 for own in orders[0])

@@ -1,0 +1,84 @@
+import os
+import pickle
+import signal
+
+import numpy as np
+import pytest
+
+import gpunn
+from gpunn.training import trials, tuning
+from tests.helpers import blobs, curve, flat
+
+SMALL = {"hidden": (16, 16), "epochs": 30, "trials": 8, "engine": "compiled"}
+
+
+def test_it_finds_a_better_rate_and_drops_the_weak_in_rounds(capsys):
+    X, y = curve()
+    options = SMALL | {
+        "recipe": "plain",
+        "batch_size": 32,
+        "dropout": 0,
+        "members": 2,
+        "optimizer": "sgd",
+    }
+    model = gpunn.tune(X, y, progress=True, **options)
+    del options["trials"]
+    assert model.score(*curve(seed=1)) > gpunn.train(X, y, **options).score(*curve(seed=1)) + 0.1
+    table = model.trials
+    assert len(table) == 8 and table["score"].is_monotonic_increasing
+    assert set(table["dropout"]) == {0} and set(table["hidden"]) == {(16, 16)}
+    assert set(table["epochs"]) == {6, 14, 30} and table["members"].sum() == len(model.members) == 2
+    own = table[(table["learning_rate"] == 0.001) & (table["weight_decay"] == 0)]
+    assert own["epochs"].tolist() == [30]
+    rates = [member.history["learning_rate"][0] for member in model.members]
+    assert rates == table["learning_rate"].repeat(table["members"]).tolist()
+    assert "Round 2" in capsys.readouterr().err
+    assert pickle.loads(pickle.dumps(model)).trials.equals(table)
+
+
+def test_it_races_first_and_tries_a_wider_shape():
+    model = gpunn.tune(*curve(), trials=4)
+    assert model.recipe == "smooth"
+    assert set(model.trials["hidden"]) == {(96, 96, 96), (192, 192, 192)}
+    assert model.score(*curve(seed=1)) > 0.95 and gpunn.train(*blobs(60), epochs=1).trials is None
+
+
+@pytest.mark.parametrize("engine", ["eager", "compiled"])
+def test_a_trial_that_diverges_is_dropped_and_the_rest_go_on(monkeypatch, engine):
+    def with_a_wild_one(*arguments):
+        shapes = trials.draw_trials(*arguments)
+        shapes[0][1].settings["learning_rate"] = 1e6
+        return shapes
+
+    monkeypatch.setattr(tuning, "draw_trials", with_a_wild_one)
+    model = gpunn.tune(*curve(), optimizer="sgd", **SMALL | {"engine": engine})
+    wild = model.trials.iloc[-1]
+    assert (wild["learning_rate"], wild["members"]) == (1e6, 0) and np.isnan(wild["score"])
+    assert np.isfinite(flat(model)).all() and model.engine == engine
+
+
+def test_a_stopped_search_gives_the_best_so_far_and_goes_on_from_its_checkpoint(
+    tmp_path, monkeypatch
+):
+    finish, options = tuning.finish, SMALL | {"checkpoint": tmp_path / "run.state"}
+
+    def interrupted(trainer, *arguments, **keywords):
+        if trainer.config.title.startswith("Round 3"):
+            os.kill(os.getpid(), signal.SIGTERM)
+        return finish(trainer, *arguments, **keywords)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit) as caught:
+        patch.setattr(tuning, "finish", interrupted)
+        gpunn.tune(*curve(), **options)
+    assert (
+        caught.value.model.score(*curve()) > 0.7 and caught.value.model.trials["epochs"].max() == 14
+    )
+    resumed, unbroken = gpunn.tune(*curve(), **options), gpunn.tune(*curve(), **SMALL)
+    np.testing.assert_array_equal(flat(resumed), flat(unbroken))
+    assert resumed.trials.equals(unbroken.trials)
+
+
+@pytest.mark.parametrize("option", [{"validation": 0}, {"trials": 0}])
+def test_refusals(option):
+    with pytest.raises(gpunn.InputError, match=next(iter(option))):
+        gpunn.tune(*curve(), **option)
