@@ -8,6 +8,7 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.errors import InputError, ModelFileError
 from gpunn.model.fitted import Fitted, Member
+from gpunn.network import layers
 from gpunn.network.activations import ACTIVATIONS, Activation
 from gpunn.network.layers import Activate, Layer
 from gpunn.network.losses import LOSSES, SigmoidSquared
@@ -126,8 +127,9 @@ def _network(description: Any, activation: Any) -> Network:
         if activation is not None:
             raise InputError(f"This model has its own {saved['name']}. Load it with no activation.")
         activation = ACTIVATIONS[saved["name"]](**saved["settings"])
-    kinds, layers = {kind.__name__: kind for kind in Layer.__subclasses__()}, []
+    kinds = {n: k for n, k in vars(layers).items() if isinstance(k, type) and issubclass(k, Layer)}
+    network = []
     for settings in description["layers"]:
         kind = kinds[settings.pop("kind")]
-        layers.append(Activate(activation) if kind is Activate else kind(**settings))
-    return Network(tuple(layers))
+        network.append(Activate(activation) if kind is Activate else kind(**settings))
+    return Network(tuple(network))

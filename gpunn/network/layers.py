@@ -37,29 +37,9 @@ class Layer:
         """The loss's gradient at the input, given that at the output."""
         raise NotImplementedError
 
-    def gradients(self, saved: Any, d_y: Array, xp: Namespace) -> Arrays:
+    def gradients(self, v: Arrays, saved: Any, d_y: Array, xp: Namespace) -> Arrays:
         """The loss's gradient at each parameter, summed over rows."""
         return {}
-
-
-@dataclass(frozen=True)
-class InputScale(Layer):
-    """A fast-learning multiplier on each input, which soon picks out those that matter."""
-
-    inputs: int
-
-    @property
-    def parameters(self) -> list[Parameter]:
-        return [Parameter("scale", (1, self.inputs), constant(1), rate_ratio=96, decays=False)]
-
-    def forward(self, v: Arrays, x: Array, rows: Rows | None, xp: Namespace) -> tuple[Array, Any]:
-        return x * v["scale"], x
-
-    def backward(self, v: Arrays, saved: Any, d_y: Array, xp: Namespace) -> Array:
-        return d_y * v["scale"]
-
-    def gradients(self, saved: Any, d_y: Array, xp: Namespace) -> Arrays:
-        return {"scale": column_sum(d_y * saved, xp)}
 
 
 @dataclass(frozen=True)
@@ -87,14 +67,39 @@ class Dense(Layer):
             Parameter(self.bias, (1, self.outputs), starts[1], ratios[1]),
         ]
 
+    def matrix(self, v: Arrays) -> Array:
+        return v[self.weights]
+
     def forward(self, v: Arrays, x: Array, rows: Rows | None, xp: Namespace) -> tuple[Array, Any]:
-        return x @ v[self.weights] + v[self.bias], x  # (rows, inputs) -> (rows, outputs)
+        return x @ self.matrix(v) + v[self.bias], x  # (rows, inputs) -> (rows, outputs)
 
     def backward(self, v: Arrays, saved: Any, d_y: Array, xp: Namespace) -> Array:
-        return d_y @ v[self.weights].T
+        return d_y @ self.matrix(v).T
 
-    def gradients(self, saved: Any, d_y: Array, xp: Namespace) -> Arrays:
+    def gradients(self, v: Arrays, saved: Any, d_y: Array, xp: Namespace) -> Arrays:
         return {self.weights: saved.T @ d_y, self.bias: column_sum(d_y, xp)}
+
+
+@dataclass(frozen=True)
+class ScaledDense(Dense):
+    """With a fast-learning multiplier on each input, which soon picks out those that matter.
+
+    It multiplies the weights' rows and not the inputs, so its gradient needs no product of its own.
+    """
+
+    @property
+    def parameters(self) -> list[Parameter]:
+        scale = Parameter("scale", (self.inputs, 1), constant(1), rate_ratio=96, decays=False)
+        return [scale, *super().parameters]
+
+    def matrix(self, v: Arrays) -> Array:
+        return v["scale"] * v[self.weights]
+
+    def gradients(self, v: Arrays, saved: Any, d_y: Array, xp: Namespace) -> Arrays:
+        gradients = super().gradients(v, saved, d_y, xp)
+        d_matrix = gradients[self.weights]
+        d_scale = xp.sum(d_matrix * v[self.weights], axis=1, keepdims=True)
+        return gradients | {self.weights: d_matrix * v["scale"], "scale": d_scale}
 
 
 @dataclass(frozen=True)

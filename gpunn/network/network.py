@@ -8,7 +8,7 @@ from typing import Any
 
 from gpunn.interface import Array, Arrays, Namespace, Rows
 from gpunn.network.activations import Activation
-from gpunn.network.layers import Activate, Dense, Dropout, InputScale, Layer, Parameter
+from gpunn.network.layers import Activate, Dense, Dropout, Layer, Parameter, ScaledDense
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Network:
         """Turn `d_y`, the loss's gradient at the outputs, into one gradient per parameter."""
         gradients: Arrays = {}
         for index, layer in reversed(list(enumerate(self.layers))):
-            gradients |= layer.gradients(saved[index], d_y, xp)
+            gradients |= layer.gradients(variables, saved[index], d_y, xp)
             if index > 0:  # the input has nothing to learn, so skip its product
                 d_y = layer.backward(variables, saved[index], d_y, xp)
         return gradients
@@ -63,15 +63,11 @@ class Network:
 
     def weights(self, parameters: Arrays) -> list[tuple[Array, Array]]:
         """`[(W, b), ...]` for the same function, with any input multipliers folded in."""
-        pairs = [(parameters[layer.weights], parameters[layer.bias][0, :]) for layer in self.dense]
-        if isinstance(self.layers[0], InputScale):
-            (scale,) = self.layers[0].parameters
-            pairs[0] = parameters[scale.name].T * pairs[0][0], pairs[0][1]
-        return pairs
+        return [(layer.matrix(parameters), parameters[layer.bias][0, :]) for layer in self.dense]
 
     def tempered(self, parameters: Arrays, temperature: float) -> Arrays:
         """Parameters whose outputs are these ones' over `temperature`."""
-        last = [parameter.name for parameter in self.layers[-1].parameters]
+        last = self.dense[-1].weights, self.dense[-1].bias
         return parameters | {name: parameters[name] / temperature for name in last}
 
 
@@ -84,10 +80,11 @@ def perceptron(
     has_own_rates: bool = False,
 ) -> Network:
     """`sizes` runs from the inputs to the outputs. `starts` are for hidden layers and the last."""
-    layers: list[Layer] = [InputScale(sizes[0])] if scales_inputs else []
+    layers: list[Layer] = []
     for depth, (inputs, outputs) in enumerate(pairwise(sizes)):
         is_last = depth == len(sizes) - 2
-        layers.append(Dense(depth, inputs, outputs, starts[is_last], has_own_rates))
+        kind = ScaledDense if scales_inputs and depth == 0 else Dense
+        layers.append(kind(depth, inputs, outputs, starts[is_last], has_own_rates))
         if not is_last:
             layers += [Activate(activation), Dropout(depth)]
     return Network(tuple(layers))

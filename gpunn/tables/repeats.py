@@ -121,8 +121,9 @@ def _cells(table: Table, rows: Host) -> Iterator[Array]:
 
 def _keys(cells: Array) -> Host:
     device = device_of(cells)
-    places = device.put(_mixed(np.arange(1, cells.shape[1] + 1, dtype=np.uint64)))
-    return to_host(device.xp.sum(_mixed(cells + places), axis=1))
+    odd = device.put(_mixed(np.arange(1, cells.shape[1] + 1, dtype=np.uint64)) | 1)
+    # The shift brings a round number's few telling bits down to where a product spreads them.
+    return to_host(_mixed(device.xp.sum((cells ^ (cells >> 44)) * odd, axis=1)))
 
 
 def _mixed(bits: Array) -> Array:

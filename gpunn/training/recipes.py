@@ -12,6 +12,7 @@ from gpunn.tables.tasks import Task
 
 Values = dict[str, Any]
 _MOST_HELD = 50_000
+_VAST = 2_000_000  # rows; with more, each member's own row order takes too much memory
 
 
 def plain(task: Task, rows: int) -> Values:
@@ -51,7 +52,7 @@ def tabular(task: Task, rows: int) -> Values:
     """An ensemble of small networks, each after RealMLP-TD-S (Holzmüller and others, 2024)."""
     epochs = _epochs(rows)
     return _for_tables(task, rows) | {
-        "hidden": (96, 96, 96),
+        "hidden": (96 if rows <= _VAST else 192,) * 3,
         "activation": Mish(),
         "layout": {"starts": ("normal", "zero"), "scales_inputs": True, "has_own_rates": True},
         "learning_rate": 0.004 if task == "regression" else 0.0025,
@@ -98,7 +99,7 @@ def _for_tables(task: Task, rows: int) -> Values:
         "schedule": Cyclic(),
         "epochs": _epochs(rows),
         "batch_size": 64 if rows < 1500 else 128 if rows < 8000 else 256,
-        "members": FOLDS,
+        "members": FOLDS if rows <= _VAST else 2,
         "validation": min(1 / FOLDS, _MOST_HELD / rows),
         "shares_two_classes": False,
         "encodes": True,

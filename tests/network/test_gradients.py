@@ -123,7 +123,7 @@ def test_loss_values_worked_by_hand(loss, z, y, expected, lib):
 
 def test_backprop_matches_central_difference_with_dropout_weights_and_multipliers(lib):
     rng = np.random.default_rng(0)
-    parameters = {"scale": rng.normal(size=(1, 3))}
+    parameters = {"scale": rng.normal(size=(3, 1))}
     for depth, shape in enumerate([(3, 4), (4, 2), (2, 3)]):
         parameters[f"weights{depth}"] = rng.normal(size=shape)
         parameters[f"bias{depth}"] = rng.normal(size=(1, shape[1]))

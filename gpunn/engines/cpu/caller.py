@@ -1,12 +1,18 @@
 """The kernels of one module, and the memory that they pass arrays through."""
 
+import functools
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
 from gpunn.engines.cpu.builder import ZERO, Function, Index, Module, Target
 from gpunn.engines.cpu.kernels import write_kernel
 from gpunn.engines.cpu.layout import Layout
 from gpunn.engines.cpu.products import workspace_shape
 from gpunn.engines.cpu.values import KernelBody
 from gpunn.engines.trace.fusion import Kernel
-from gpunn.engines.trace.ir import SCALAR, Shape, name_of
+from gpunn.engines.trace.ir import SCALAR, Node, Shape, name_of
+
+EXTRA_PARAMETERS = ["ptr %workspace", "i1 %again"]  # of a kernel, after its buffers
 
 
 class KernelCaller:
@@ -37,12 +43,28 @@ class KernelCaller:
     def call(
         self, f: Function, kernel: Kernel, *, again: str = "", head_is_stored: bool = False
     ) -> None:
-        body = KernelBody(self.module, kernel, accumulates=bool(again))
-        write_kernel(body, head_is_stored=head_is_stored)
-        self.invoke(f, body, again)
+        function = _written(_Alike(kernel.form, kernel), self.target, bool(again), head_is_stored)
+        self.module.declarations |= function.module.declarations
+        self.invoke(f, function, kernel.buffers, again)
 
-    def invoke(self, f: Function, body: KernelBody, again: str) -> None:
-        body.f.parameters += ["ptr %workspace", "i1 %again"]
-        keys = [*map(name_of, body.buffers), "workspace"]
+    def invoke(self, f: Function, function: Function, buffers: list[Node], again: str) -> None:
+        keys = [*map(name_of, buffers), "workspace"]
         pointers = ", ".join(f"ptr {self.pointer(f, key)}" for key in keys)
-        f.do(f"call void @{self.module.define(body.f)}({pointers}, i1 {again or 0})")
+        f.do(f"call void @{self.module.define(function)}({pointers}, i1 {again or 0})")
+
+
+@dataclass(frozen=True)
+class _Alike:
+    """A kernel that is equal to every other of its form."""
+
+    form: Hashable
+    kernel: Kernel = field(compare=False)
+
+
+@functools.lru_cache(maxsize=256)
+def _written(alike: _Alike, target: Target, accumulates: bool, head_is_stored: bool) -> Function:
+    """Writing a kernel's text takes about as long as compiling it."""
+    body = KernelBody(Module(target), alike.kernel, accumulates=accumulates)
+    write_kernel(body, head_is_stored=head_is_stored)
+    body.f.parameters += EXTRA_PARAMETERS
+    return body.f

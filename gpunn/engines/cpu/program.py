@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gpunn.engines.cpu.builder import Function, Index, Target
-from gpunn.engines.cpu.caller import KernelCaller
+from gpunn.engines.cpu.caller import EXTRA_PARAMETERS, KernelCaller
 from gpunn.engines.cpu.gather import call_field, write_gather
 from gpunn.engines.cpu.kernels import write_update
 from gpunn.engines.cpu.layout import CACHE_LINE, Slot, row_stride
@@ -100,7 +100,8 @@ class Program:
             if self._split.style == "narrow":
                 body = NarrowBody(f.module, self.trace, accumulates=passes > 1)
                 body.write()
-                self._caller.invoke(f, body, again)
+                body.f.parameters += EXTRA_PARAMETERS
+                self._caller.invoke(f, body.f, body.buffers, again)
             for kernel in kernels:
                 self._caller.call(f, kernel, again=again)
 

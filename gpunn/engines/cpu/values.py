@@ -36,7 +36,7 @@ class KernelBody:
 
     def __init__(self, module: Module, kernel: Kernel, *, accumulates: bool = False) -> None:
         self.kernel, self.accumulates = kernel, accumulates
-        self.buffers = list(dict.fromkeys([*kernel.reads, *kernel.stores]))
+        self.buffers = kernel.buffers
         self.pointers = {node: f"%p{index}" for index, node in enumerate(self.buffers)}
         self.f = Function(module, *(f"ptr {name}" for name in self.pointers.values()))
         self.math = VectorMath(self.f)

@@ -1,6 +1,6 @@
 """Group a graph's nodes into kernels: loops that keep their intermediate values in registers."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from gpunn.engines.trace.ir import (
@@ -33,6 +33,22 @@ class Kernel:
     @property
     def reads(self) -> list[Node]:
         return [*(self.head.args if self.head else ()), *self.loads]
+
+    @property
+    def buffers(self) -> list[Node]:
+        return list(dict.fromkeys([*self.reads, *self.stores]))
+
+    @property
+    def form(self) -> Hashable:
+        """Equal for kernels that do the same to their buffers, whatever those are called."""
+        computed = [*([self.head] if self.head else []), *self.nodes]
+        place = {node: i for i, node in enumerate(dict.fromkeys([*self.reads, *computed]))}.get
+        arrays = tuple((place(n), n.shape, n.kind, n.op == "constant") for n in self.buffers)
+        steps = tuple(
+            (n.op, n.shape, n.kind, n.op != "output" and repr(n.detail), *map(place, (n, *n.args)))
+            for n in computed
+        )
+        return self.shape, arrays, steps, *(tuple(map(place, n)) for n in (self.loads, self.stores))
 
     @property
     def is_bare(self) -> bool:
