@@ -21,7 +21,7 @@ class Parameter(NamedTuple):
     start: Start
     rate_ratio: float = 1.0  # its learning rate over the run's
     decays: bool = True
-    has_l2: bool = False
+    penalty: str = ""  # the variable, if it is there, that weighs an L2 penalty on it
 
 
 class Layer:
@@ -63,7 +63,7 @@ class Dense(Layer):
         starts, shape = STARTS[self.start], (self.inputs, self.outputs)
         ratios = (math.sqrt(_USUAL_FAN_IN / self.inputs), 1.6) if self.has_own_rates else (1, 1)
         return [
-            Parameter(self.weights, shape, starts[0], ratios[0], has_l2=True),
+            Parameter(self.weights, shape, starts[0], ratios[0], penalty="l2"),
             Parameter(self.bias, (1, self.outputs), starts[1], ratios[1]),
         ]
 
@@ -89,7 +89,8 @@ class ScaledDense(Dense):
 
     @property
     def parameters(self) -> list[Parameter]:
-        scale = Parameter("scale", (self.inputs, 1), constant(1), rate_ratio=96, decays=False)
+        shape, one = (self.inputs, 1), constant(1)
+        scale = Parameter("scale", shape, one, rate_ratio=96, decays=False, penalty="input_penalty")
         return [scale, *super().parameters]
 
     def matrix(self, v: Arrays) -> Array:

@@ -1,7 +1,7 @@
 """One step of training: `gradients` sums over rows, then `adjust` moves the parameters.
 
 Settings that may differ between members are (1, 1) variables: "learning_rate", and if they are
-there, "weight_decay", "dropout" and "l2".
+there, "weight_decay", "dropout", "l2" and "input_penalty".
 """
 
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class TrainingStep:
         sums["loss"] = column_sum(loss, xp)
         sums["weight"] = column_sum(rows.weight, xp)
         if "l2" in variables:  # once per unit of row weight, so that shards add up
-            matrices = (variables[p.name] for p in self.network.parameters if p.has_l2)
+            matrices = (variables[p.name] for p in self.network.parameters if p.penalty == "l2")
             squares = sum(column_sum(row_sum(w * w, xp), xp) for w in matrices)
             sums["squares"] = squares * sums["weight"]
         return sums
@@ -58,8 +58,8 @@ class TrainingStep:
     ) -> Array:
         """The gradient that the optimizer follows: with any L2, then averaged over row weight."""
         gradient = sums[parameter.name]
-        if parameter.has_l2 and "l2" in variables:
-            gradient = gradient + variables["l2"] * variables[parameter.name]
+        if parameter.penalty in variables:
+            gradient = gradient + variables[parameter.penalty] * variables[parameter.name]
         if self.sums_loss:
             return gradient
         return gradient * (1 / xp.maximum(sums["weight"], self.least_weight))

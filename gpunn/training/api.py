@@ -20,7 +20,7 @@ from gpunn.training.race import choose
 from gpunn.training.stages import Result, run_stages
 from gpunn.training.tuning import Search
 
-TRIALS = 32
+TRIALS = 48
 
 
 def takes_options(function: Any) -> None:
@@ -59,9 +59,10 @@ def train(X: Any, y: Any, **options: Any) -> Model:
 def tune(X: Any, y: Any, *, trials: int = TRIALS, **options: Any) -> Model:
     """Search for better settings than `train`'s, in up to ten times as long.
 
-    Trials of the race's winner differ in learning_rate, weight_decay, dropout and width; a keyword
-    that is given is not searched. The best are trained again as one ensemble, whose `trials` lists
-    them all. Whatever ends the search early is raised with the best model so far as its `model`.
+    Trials of the race's winner differ in learning_rate, weight_decay, dropout, input_penalty and
+    width; a keyword that is given is not searched. The best are trained again as one ensemble,
+    whose `trials` lists them all. Whatever ends the search early is raised with the best model so
+    far as its `model`.
 
     Args:
         X: As for `train`.

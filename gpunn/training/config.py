@@ -89,6 +89,11 @@ class Config:
         real("a fraction from 0 to below 1", lambda v: 0 <= v < 1),
         float,
     )
+    input_penalty: float = _option(
+        "An L2 penalty on tabular's input multipliers, which mutes the inputs that help little.",
+        real("a number, 0 or more", lambda v: v >= 0),
+        float,
+    )
     epochs: int = _option("The most passes over the rows.", whole(1), int)
     batch_size: int = _option("Rows in a step, over all MPI ranks.", whole(1), int)
     shuffle: bool = _option("A new order of rows in each epoch.", flag, bool, default=True)

@@ -20,7 +20,7 @@ from gpunn.training.trainer import Trainer
 # Whoever sets one of these has a network in mind.
 _SETTLING = (
     *("hidden", "activation", "optimizer", "learning_rate", "schedule", "weight_decay"),
-    *("dropout", "epochs", "batch_size", "members", "weights", "start"),
+    *("dropout", "input_penalty", "epochs", "batch_size", "members", "weights", "start"),
 )
 _PILOT_ROWS, _PILOT_MEMBERS, _HELD_SHARE = 6000, 2, 0.2
 _STANDARD_ERRORS = 2.0  # by which a challenger must lead

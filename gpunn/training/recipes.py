@@ -26,6 +26,7 @@ def plain(task: Task, rows: int) -> Values:
         "batch_size": 200,
         "weight_decay": 0.0,
         "dropout": 0.0,
+        "input_penalty": 0.0,
         "validation": 0.0,
         "members": 1,
         "dtype": "float32",

@@ -84,6 +84,8 @@ def _check(config: Config, given: Config) -> None:
         raise InputError(f"The metric {config.metric} does not suit {config.task}. Choose another.")
     if config.metric != "loss" and not config.validation:
         raise InputError("metric needs rows to judge by. Pass validation=0.2, or a pair.")
+    if config.input_penalty and not config.layout.get("scales_inputs"):
+        raise InputError(f"input_penalty has no meaning for the recipe {config.recipe}. Drop it.")
     if hasattr(config.optimizer, "tick"):
         raise InputError("An optimizer now gets the step's number, and no tick: see the changelog.")
 

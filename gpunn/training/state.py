@@ -15,6 +15,7 @@ from gpunn.network.step import TrainingStep
 from gpunn.training.config import Config
 from gpunn.training.order import generator
 
+PER_MEMBER = "learning_rate", "weight_decay", "dropout", "input_penalty"
 TEMPERATURE_GRID = 2 ** (np.arange(-2, 5) / 2)
 
 
@@ -48,9 +49,7 @@ class TrainState:
         }
         for name, shape in step.optimizer_shapes.items():
             variables[name] = np.zeros((count, *shape), config.dtype)
-        settings = {
-            n: getattr(config, n) for n in ("learning_rate", "weight_decay", "dropout", "l2")
-        }
+        settings = {name: getattr(config, name) for name in (*PER_MEMBER, "l2")}
         if config.rival_decay:
             settings["weight_decay"] = np.array([config.weight_decay, config.rival_decay])
         settings = {

@@ -93,3 +93,18 @@ def test_every_option_is_in_the_help_and_in_the_estimators():
     } | NOISY
     estimator = TabularRegressor(**chosen).fit(*curve())
     np.testing.assert_array_equal(flat(estimator.model_), flat(gpunn.train(*curve(), **chosen)))
+
+
+def test_input_penalty_mutes_idle_inputs():
+    X = np.random.default_rng(0).normal(size=(100, 20))
+
+    def idle(penalty):
+        model = gpunn.train(
+            X, X[:, 0] > 0, hidden=8, epochs=60, validation=0, input_penalty=penalty
+        )
+        sizes = abs(model.weights[0][0]).mean(axis=1)
+        return sizes[1:20].mean() / sizes[0]
+
+    assert idle(0.5) < 0.5 * idle(0)
+    with pytest.raises(gpunn.InputError, match="no meaning"):
+        gpunn.train(X, X[:, 0], recipe="plain", input_penalty=0.1)
