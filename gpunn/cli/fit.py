@@ -123,7 +123,8 @@ def train(
             say(f"Trained in {seconds:.1f} s on {where}; kept epoch {model.best_epoch} of {epochs}")
             say(f"Recipe: {model.recipe}")
             if trials:
-                say(model.trials.head(_TRIALS_SHOWN).to_string(index=False))
+                for line in model.trials.head(_TRIALS_SHOWN).to_string(index=False).splitlines():
+                    say(line)
             is_saved = not output or saved(model, output)
     except BaseException as error:
         is_asked = isinstance(error, KeyboardInterrupt | SystemExit)

@@ -55,10 +55,7 @@ def fit_columns(
 
     encoding = Encoding.fit(sample, locate, prepares=prepares, dtype=dtype)
     if is_frame(table) and any(ranks.gather(len(picked) < len(rows))):
-        encoding = _with_every_level(encoding, table, rows, ranks)
-    if not encoding.width:
-        raise InputError("X has nothing to learn from: no value in it ever repeats.")
-    _warn_of_unused(encoding)
+        return with_levels_of(encoding, table, rows, ranks)  # a sample misses most of many
     return encoding
 
 
@@ -97,8 +94,8 @@ def _sample(table: Table, rows: Host, wanted: int, rng: np.random.Generator, ran
     return _with_a_value_of_each(table, picked, rows) if is_frame(table) else picked
 
 
-def _with_every_level(encoding: Encoding, frame: Table, rows: Host, ranks: Ranks) -> Encoding:
-    """A sample misses most levels of a column that has many."""
+def with_levels_of(encoding: Encoding, frame: Table, rows: Host, ranks: Ranks) -> Encoding:
+    """With the levels of each column that has many counted again, in these rows."""
     columns = list(encoding.columns)
     for index, column in enumerate(columns):
         if column.loose_hashes is not None:
@@ -125,10 +122,12 @@ def _with_a_value_of_each(frame: Table, sample: Host, rows: Host) -> Host:
     return sample
 
 
-def _warn_of_unused(encoding: Encoding) -> None:
+def check_usable(encoding: Encoding) -> None:
+    if not encoding.width:
+        raise InputError("X has nothing to learn from: no value in it ever repeats.")
     if unused := [name for name, c in zip(encoding.labels, encoding.columns) if c.is_unused]:
         message = (
             f"Left out of training, as empty or as text whose values hardly repeat: "
             f"{listed(unused)}. If that is amounts or dates, convert it; if an id, drop it."
         )
-        warnings.warn(message, GpunnWarning, stacklevel=6)
+        warnings.warn(message, GpunnWarning, stacklevel=5)

@@ -20,11 +20,14 @@ from gpunn.tables.levels import names_of
 _CHUNK_CELLS = 2**18
 _JUDGED_ROWS = 2**20  # of all ranks, picked by key so that repeats come along together
 _CHANCE_ROWS = 2**16
-_MOST_COPIES = 16  # on average; a table with more is a list of the only rows that there are
-_MOST_BY_CHANCE = 0.25  # of the repeats
+_MOST_COPIES, _MOST_UNEVEN_COPIES = 16, 6  # of the average row
+_MOST_BY_CHANCE = 0.25  # of the pairs of equal rows
 _LEAST_AGREEMENT = 0.8  # of targets among equal inputs, from 0 for chance to 1 for always
 _RARELY_EQUAL = 0.02  # targets that chance repeats less than this are amounts
-_LEAST_MIXED = 0.2  # of a table of counts' weight lies in cells with several outcomes
+_LEAST_MIXED = 0.2  # of a table of counts' rows are in cells with several outcomes
+_MOST_OUTCOMES = 50
+_FEW_CELLS, _LEAST_CELL = 32, 500  # each of so few is taken to have this many rows, or more
+_MOST_STRAYS = 0.3  # rows that were not summed, for each further outcome of a cell
 _PIECES, _PIECES_PER_ROW = 20_000, 8  # a table of counts is spread over the more of these
 
 
@@ -54,29 +57,41 @@ class Repeats:
     def copies(self) -> Host | None:
         """A key for each row that its copies share; None if rows repeat by chance, or never."""
         x, y = self._judged_x, self._judged_y
-        both = _mixed(x) + y
-        distinct = len(np.unique(both))
-        if distinct in (1, len(both)) or distinct * _MOST_COPIES < len(both):
+        counts = np.unique(both := _mixed(x) + y, return_counts=True)[1]
+        if len(counts) in (1, len(both)) or _are_all_there_is(counts):
             return None
         chance = _pairs(y) / _pairs(np.zeros_like(y))
         agreement = (_pairs(both) / _pairs(x) - chance) / max(1 - chance, 1e-9)
-        if chance >= _RARELY_EQUAL and (agreement < _LEAST_AGREEMENT or self._repeat_by_chance()):
-            return None
-        return np.asarray(_mixed(self._x) + self._y)
+        if agreement >= _LEAST_AGREEMENT:  # copies, unless y is a function of inputs that recur
+            are_copies = not self._repeat_by_chance()
+        else:  # separate events, unless amounts match to the last digit
+            are_copies = chance < _RARELY_EQUAL
+        return np.asarray(_mixed(self._x) + self._y) if are_copies else None
 
-    def pieces(self, weight: Host) -> Host | None:
-        """For a table of counts, how many rows each one stands for; None for any other table."""
+    def pieces(self, weight: Host) -> tuple[Host, Host] | None:
+        """For a table of counts, how many rows each becomes, and what it then weighs in all."""
         x, y, weights = self._judged_x, self._judged_y, self._pooled(weight)
-        _, cells, outcomes = np.unique(x, return_inverse=True, return_counts=True)
-        is_mixed = weights[outcomes[cells] > 1].sum() >= _LEAST_MIXED * weights.sum()
-        if not is_mixed or _pairs(_mixed(x) + y) or len(np.unique(y)) > 1 / _RARELY_EQUAL:
+        if len(x) < sum(self._ranks.gather(len(weight))) or len(np.unique(y)) > _MOST_OUTCOMES:
             return None
+        cells, cell_of, sizes = np.unique(x, return_inverse=True, return_counts=True)
         # Only the weights' ratios count, so one is taken to be the least step between them.
         steps = np.diff(np.unique(np.append(weights, 0)))
-        rows = sum(self._ranks.gather(len(weight)))
-        least = weights.mean() * rows / max(_PIECES, _PIECES_PER_ROW * rows)
-        one = max(steps[steps > 1e-6 * weights.min()].min(), least)
-        return np.asarray(np.maximum(1, np.round(weight / one)), np.intp)
+        one = steps[steps > 1e-6 * weights.min()].min()
+        distinct, counts = len(np.unique(_mixed(x) + y)), weights / one
+        strays = (
+            _MOST_STRAYS * (distinct - len(cells)) if np.allclose(counts, counts.round()) else 0
+        )
+        if len(x) - distinct > strays or np.mean(sizes[cell_of] > 1) < _LEAST_MIXED:
+            return None
+        if len(cells) <= _FEW_CELLS:  # too few weights to tell one by, and little to overfit
+            one = min(one, np.bincount(cell_of, weights).min() / _LEAST_CELL)
+        # The largest cells are thinned, which keeps their rates and lets the others be heard.
+        totals, room = np.bincount(cell_of, weights / one), max(_PIECES, _PIECES_PER_ROW * len(x))
+        ordered = np.sort(totals)
+        caps = (room - np.cumsum(ordered) + ordered) / np.arange(len(cells), 0, -1)
+        own = weight / one * np.minimum(1, caps.max() / totals)[np.searchsorted(cells, self._x)]
+        pieces = np.maximum(own, np.minimum(weight / one, _PIECES_PER_ROW))
+        return np.maximum(1, pieces.round()).astype(np.intp), own
 
     def _repeat_by_chance(self) -> bool:
         """Whether inputs repeat nearly as often once each column is shuffled on its own."""
@@ -87,13 +102,20 @@ class Repeats:
         rows = np.sort(rng.permutation(self._rows)[:size])
         cells = np.concatenate([to_host(part) for part in _cells(self._table, rows)])
         real, shuffled = (
-            sum(self._ranks.gather(len(rows) - len(np.unique(_keys(own)))))
+            sum(self._ranks.gather(_pairs(_keys(own))))
             for own in (cells, rng.permuted(cells, axis=0))
         )
         return shuffled > _MOST_BY_CHANCE * real
 
     def _pooled(self, values: Host) -> Host:
         return np.concatenate(self._ranks.gather(values[self._is_judged]))
+
+
+def _are_all_there_is(counts: Host) -> bool:
+    """Whether rows recur so often, or as unevenly as in a draw, that new ones will be the same."""
+    is_drawn = counts.var() > counts.mean() / 2 and counts.mean() > _MOST_UNEVEN_COPIES
+    is_mostly_new = np.mean(counts == 1) > 0.5  # as where one class was oversampled
+    return bool((is_drawn or counts.mean() > _MOST_COPIES) and not is_mostly_new)
 
 
 def _pairs(keys: Host) -> float:

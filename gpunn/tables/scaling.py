@@ -132,8 +132,12 @@ class Scaling:
         if len(self.flagged):
             more.append(xp.isnan(columns(numbers, self.flagged)))
         for column, sentinel in zip(self.marked.tolist(), self.sentinels.tolist()):
-            # Near enough, since a float32 copy of the cell is the same sentinel.
-            more.append(xp.abs(numbers[:, column : column + 1] - sentinel) <= 1e-7 * abs(sentinel))
+            distances = abs(self.sentinels[self.marked == column] - sentinel)
+            radius = (
+                min(abs(sentinel - self.centre[column]) / 2, *distances[distances > 0], np.inf) / 2
+            )
+            # A value near a sentinel counts as it, rather than as a wild one of the others.
+            more.append(xp.abs(numbers[:, column : column + 1] - sentinel) < float(radius))
             z[:, column] = xp.where(more[-1][:, 0], 0.0, z[:, column])
         scaled = (_squashed(z) if self.squashes else z).astype(dtype)
         if len(self.ramped):

@@ -1,5 +1,7 @@
 """Numbers, such as -999, that stand in a column for something other than an amount."""
 
+import re
+
 import numpy as np
 
 from gpunn.backend.device import Host
@@ -8,6 +10,7 @@ _FAR = 12  # times the span of the column's other values
 _LEAST_SHARE, _LEAST_COUNT = 0.005, 3  # anything rarer is only an outlier
 _MOST_TOGETHER = 3  # as in -997, -998 and -999
 _GAPS_TRIED = 4
+_FEW_VALUES, _CODE = 10, re.compile(r"-?9+[6-9]|-?7{2,}|-?8{2,}|-\d{2,}")
 
 
 def find_sentinels(values: Host, counts: Host) -> Host:
@@ -32,7 +35,9 @@ def find_sentinels(values: Host, counts: Host) -> Host:
     for part, gap in reversed(outskirts):
         margin = (stop - start) // 20
         span = values[stop - 1 - margin] - values[start + margin]
-        if gap / _FAR > span and counts[part].sum() >= least:
+        # Among a few values, a far one is often just the highest dose.
+        may_be_code = stop - start > _FEW_VALUES or _CODE.fullmatch(f"{values[part][0]:.0f}")
+        if may_be_code and gap / _FAR > span and counts[part].sum() >= least:
             is_sentinel[part] = True
         else:
             start, stop = min(start, part.start), max(stop, part.stop)

@@ -20,7 +20,7 @@ class Split(NamedTuple):
 def split_rows(
     rows: int, labels: Host | None, fraction: float, members: int, rng: np.random.Generator
 ) -> Split:
-    """Members hold out equally many rows, which overlap as little as they can.
+    """Members hold out about equally many rows, which overlap as little as they can.
 
     Classes keep their proportions, and each keeps at least one row to train on.
     """
@@ -29,13 +29,14 @@ def split_rows(
     for fold in range(FOLDS):
         folds[line[fold * len(line) // FOLDS :]] = fold
     count = min(round(fraction * rows), rows - 1, len(line))
-    starts = members
-    if fraction == 1 / FOLDS:
-        count, starts = min(count, max(1, len(line) // FOLDS)), FOLDS
     held = [np.zeros(rows, bool) for _ in range(members)]
     for member, own in enumerate(held):
-        start = member % starts * len(line) // starts
-        own[line.take(np.arange(start, start + count), mode="wrap")] = True
+        start = member * len(line) // members
+        places = np.arange(start, start + count)
+        if fraction == 1 / FOLDS and count:
+            start, stop = ((member % FOLDS + end) * len(line) // FOLDS for end in (0, 1))
+            places = np.arange(start, max(stop, start + 1))
+        own[line.take(places, mode="wrap")] = True
     return Split(held, folds)
 
 

@@ -15,16 +15,16 @@ _DECADES = 100  # from the 5th percentile to the 95th
 _CURVE_POINTS, _CURVE_STEP = 5, 3.0  # along a curve, the spread changes less than this at a time
 
 
-def spans_decades(values: Host, ranks: Ranks) -> bool:
-    """Whether every output is an amount that is never negative, and varies by a large factor."""
-    if min(ranks.gather(values.min())) < 0:
-        return False
+def spans_decades(values: Host, ranks: Ranks) -> list[int]:
+    """The outputs that are never negative, and vary by a large factor."""
+    lowest = np.min(ranks.gather(values.min(axis=0)), axis=0)
     sample = np.concatenate(ranks.gather(values[:: max(1, len(values) // _SAMPLE_ROWS)]))
-    for column in sample.astype(np.float64).T:
-        low, high = np.quantile(column[column > 0], [0.05, 0.95]) if column.any() else (1, 1)
-        if high / _DECADES <= low:
-            return False
-    return True
+    found = []
+    for index in np.flatnonzero((lowest >= 0) & sample.any(axis=0)).tolist():
+        column = sample[:, index].astype(np.float64)
+        low, high = np.quantile(column[column > 0], [0.05, 0.95])
+        found += [index] * bool(high / _DECADES > low)
+    return found
 
 
 def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: Ranks) -> Targets:

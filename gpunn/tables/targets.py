@@ -27,7 +27,7 @@ class Targets:
     centre: Host | None = None  # the network learns (y - centre) / scale
     scale: Host | None = None
     spellings: list[Spelling] = field(default_factory=list)  # of a file's target columns
-    spans_decades: bool = False  # and is never negative, so neither are predictions
+    spans_decades: list[int] = field(default_factory=list)  # these outputs are never negative
 
     @classmethod
     def fit(cls, raw: RawTargets, task: Task | None) -> "Targets":
@@ -88,7 +88,9 @@ class Targets:
                 device = device_of(predicted)
                 result = predicted * device.put(self.scale) + device.put(self.centre)
             if self.spans_decades:
-                result = device_of(result).xp.maximum(result, 0.0)
+                floors = np.full(self.width, -np.inf, result.dtype)
+                floors[self.spans_decades] = 0
+                result = device_of(result).xp.maximum(result, device_of(result).put(floors))
         elif self.task == "multilabel":
             result = (predicted > 0.5).astype(self.dtype)
         else:

@@ -12,7 +12,7 @@ from gpunn.errors import InputError
 from gpunn.network.losses import Loss
 from gpunn.tables import weights
 from gpunn.tables.encoding import Encoding
-from gpunn.tables.fitting import fit_columns, fit_targets
+from gpunn.tables.fitting import check_usable, fit_columns, fit_targets, with_levels_of
 from gpunn.tables.intake import Table, as_table, is_mapped, take_rows
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.repeats import Repeats, keys_of_groups
@@ -111,24 +111,43 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
             _check_range(own, config.loss)
         if config.encodes and not origin:
             targets = replace(targets, spans_decades=spans_decades(raw.values[kept], ranks))
-        elif targets.spans_decades and min(ranks.gather(raw.values.min())) < 0:
-            targets = replace(targets, spans_decades=False)
+        elif targets.spans_decades:
+            lowest = np.min(ranks.gather(targets.aligned(raw).min(axis=0)), axis=0)
+            targets = replace(
+                targets, spans_decades=[i for i in targets.spans_decades if lowest[i] >= 0]
+            )
     scaled = combined if config.sums_loss else relative
     data = Labelled(table, raw, scaled, kept, groups, pair, encoding, targets, ranks)
-    if groups is not None or not (config.encodes or (config.validation and not pair)):
+    if groups is None and (config.encodes or (config.validation and not pair)):
+        with device_of(table).current():
+            data = _with_repeats_found(data, weight, config)
+    if not origin:
+        check_usable(data.encoding)
+    return data
+
+
+def _with_repeats_found(data: Labelled, row_weight: Host | None, config: Config) -> Labelled:
+    """Copies become groups. A table of counts becomes the rows that were counted, so that each
+    side of a split gets some."""
+    table, kept, ranks, labels = data.table, data.kept, data.ranks, data.labels
+    repeats = Repeats(table, data.raw.values if labels is None else labels[:, None], kept, ranks)
+    has_weights = not any(ranks.gather(row_weight is None or is_mapped(table)))
+    counts = row_weight[kept] if config.encodes and has_weights and row_weight is not None else None
+    if counts is not None and (counted := repeats.pieces(counts)):
+        pieces, totals = counted
+        places = np.repeat(np.arange(len(kept)), pieces)
+        thinning, data = (totals / counts / pieces)[places], data.take(places)
+        assert data.weight is not None
+        data = replace(data, weight=weights.relative(data.weight * thinning, ranks))
+        distinct = data.kept
+    elif (groups := repeats.copies()) is not None:
+        data = replace(data, groups=groups)
+        distinct = np.sort(kept[np.unique(groups, return_index=True)[1]])
+    else:
         return data
-    with device_of(table).current():
-        repeats = Repeats(table, raw.values if labels is None else labels[:, None], kept, ranks)
-        may_be_counts = config.encodes and not any(ranks.gather(weight is None or is_mapped(table)))
-        pieces = repeats.pieces(weight[kept]) if may_be_counts and weight is not None else None
-        return replace(data, groups=repeats.copies()) if pieces is None else _spread(data, pieces)
-
-
-def _spread(counts: Labelled, pieces: Host) -> Labelled:
-    """A table of counts as the rows that were counted, so that each side of a split gets some."""
-    places = np.repeat(np.arange(len(pieces)), pieces)
-    rows = counts.take(places)
-    return replace(rows, weight=weights.relative(rows.weight / pieces[places], counts.ranks))
+    if config.origin:
+        return data
+    return replace(data, encoding=with_levels_of(data.encoding, data.table, distinct, ranks))
 
 
 def _labels(raw: RawTargets, targets: Targets) -> Host | None:
@@ -152,7 +171,10 @@ def _pair(
 
 def _check_range(raw: RawTargets, loss: Loss) -> None:
     if loss.link == "exp":
-        raw.refuse(raw.values < 0, f"but the {type(loss).__name__} loss needs counts of 0 or more.")
+        raw.refuse(
+            raw.values < 0,
+            f"but the {type(loss).__name__} loss needs counts or amounts of 0 or more.",
+        )
     if loss.link == "sigmoid":
         reason = "but a sigmoid output reaches only [0, 1]. Scale y, or use another recipe or loss."
         raw.refuse((raw.values < 0) | (raw.values > 1), reason)

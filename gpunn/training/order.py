@@ -55,7 +55,7 @@ class RowOrder:
     ) -> None:
         self._rows, self._batches, self._run_length = rows, batches, run_length
         # Or else only the last batch is short.
-        self._is_even = ranks.size > 1 or len(set(map(len, rows))) > 1
+        self._is_even = ranks.size > 1 or max(map(len, rows)) - min(map(len, rows)) > 1
         self.rows_for: Callable[[int, int], Host] = lambda member, epoch: rows[member]
         if config.shuffle and batches.steps > 1:  # order within one batch changes only rounding
             generators = [generator(config.seed, "order", m, ranks.rank) for m in range(len(rows))]

@@ -42,7 +42,8 @@ class _Pilot:
         if 0 < progress < _STILL_LEARNING and self.config.pilot_share < holder.config.pilot_share:
             return bool(ours * progress**2 < theirs)  # it has two more doublings still to come
         is_clear = gains.mean() > _STANDARD_ERRORS * gains.std() / np.sqrt(len(gains))
-        share = self.config.race_margin if is_clear else _ROUT
+        is_usual = np.mean(gains > 0) > 0.5  # or else a few wild rows may be all of its lead
+        share = self.config.race_margin if is_clear else _ROUT if is_usual else _ROUT**3
         return bool(theirs - ours > (1 - share) * abs(theirs))
 
 
@@ -61,19 +62,25 @@ def _entries(given: Config, data: Labelled) -> list[Config]:
     """What to choose among. The first holds unless another clearly beats it."""
     if given.validation == 0 or any(getattr(given, name) is not None for name in _SETTLING):
         return [given]
+    is_auto = given.recipe in (None, "auto")
     entries = []
-    for recipe in RACED if given.recipe in (None, "auto") else [given.recipe]:
-        entries.append(entry := replace(given, recipe=recipe))
-        if data.targets.spans_decades and not given.loss and data.resolve(entry).hidden:
-            entries.append(replace(entry, loss=Tweedie()))  # which learns the logarithm
+    for recipe in RACED if is_auto else [given.recipe]:
+        entry = replace(given, recipe=recipe)
+        if _may_take_logs(given, data) and (is_auto or data.resolve(entry).hidden):
+            entries.append(replace(entry, loss=Tweedie()))
+        entries.append(entry)
     return entries
+
+
+def _may_take_logs(given: Config, data: Labelled) -> bool:
+    return len(data.targets.spans_decades) == data.targets.width and not given.loss
 
 
 def _race(entries: list[Config], data: Labelled) -> int:
     if (share := _PILOT_ROWS / data.count) < 1:
         rng, rows = np.random.default_rng([entries[0].seed, data.ranks.rank]), len(data.kept)
         data = data.take(np.sort(rng.choice(rows, max(2, round(share * rows)), replace=False)))
-    is_in_units = data.targets.spans_decades and not entries[0].loss  # as their losses differ
+    is_in_units = entries[0].loss != entries[-1].loss
     holder: _Pilot | None = None
     for place, entry in enumerate(entries):
         try:

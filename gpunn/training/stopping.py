@@ -21,4 +21,7 @@ def has_stalled(histories: list[History], schedule: Cyclic, epochs: int) -> bool
             return True
     # A high rate raises both losses. Overfitting raises only the held-out one.
     is_worse = scores[-_EPOCHS_IN_A_ROW:].min() > scores.min() + _CLEARLY_WORSE * abs(scores.min())
-    return bool(done >= 2 * best and is_worse and losses[-1] < losses[best - 1])
+    # An epoch's training loss lags behind its end, so the epoch after the best counts too.
+    held_out = np.mean([own["validation_loss"][-1] for own in histories])
+    overfits = losses[-1] < min(held_out, *losses[: best + 1])
+    return bool(done >= 2 * best and is_worse and overfits)

@@ -39,7 +39,7 @@ def test_tune_with_groups_says_what_won(run):
     status, out, err = run("tune", *words, "--groups", "year", "--trials", "3", *QUICK)
     model = gpunn.load("m")
     assert status == 0 and "Recipe: tabular" in err and "weight_decay" in err and "accuracy" in out
-    assert len(model.trials) == 3 and "year" not in model.fitted.encoding.names
+    assert "\\n" not in err and len(model.trials) == 3 and "year" not in model.fitted.encoding.names
     assert "The group at line 5 is missing" in run("train", *words, "--groups", "sex")[2]
 
 

@@ -155,7 +155,7 @@ def test_sigterm_saves_the_best_model_so_far(run, monkeypatch):
     steps = iter(range(200, -1, -1))
     advance = lambda self, *figures: next(steps) > 140 or os.kill(os.getpid(), signal.SIGTERM)  # noqa: E731
     monkeypatch.setattr("gpunn.training.progress.Progress.advance", advance)
-    assert run("train", *IRIS)[0] == 143
+    assert run("train", *IRIS, "--patience", "80")[0] == 143
     assert "accuracy 0.9" in run("evaluate", "m", IRIS[0])[1]
 
 

@@ -12,6 +12,7 @@ import gpunn
 from gpunn.engines.cpu import engine as cpu
 from gpunn.engines.cpu import jit
 from gpunn.network.activations import ACTIVATIONS
+from gpunn.network.network import Network
 from gpunn.network.optimizers import OPTIMIZERS
 from gpunn.network.schedules import SCHEDULES
 from tests.helpers import TARGET_KINDS, Snake, assert_same_training, blobs, flat, targets_for
@@ -23,12 +24,7 @@ def assert_engines_agree(X, y, **options):
         for engine in ("eager", "compiled")
     )
     assert (eager.engine, compiled.engine, compiled.device) == ("eager", "compiled", "cpu")
-    for ours, reference in zip(compiled.members, eager.members):
-        if ours.best_epoch == reference.best_epoch:
-            assert_same_training(ours, reference)
-        else:  # only a tie may fall either way
-            tied = [m.history["validation_loss"][m.best_epoch - 1] for m in (ours, reference)]
-            assert tied[0] == pytest.approx(tied[1], rel=1e-6)
+    assert_same_training(compiled, eager)
 
 
 OPTIONS = {
@@ -80,6 +76,8 @@ def test_compiled_equals_eager(dtype, lanes, options, kind, inputs, outputs, wei
     with (
         mock.patch.object(jit, "host", lambda: processor),
         mock.patch.object(cpu, "_SHARD_WORK", 1),
+        # With so little learned, the temperatures tie. test_whole_recipe.py checks them.
+        mock.patch.object(Network, "tempered", lambda self, parameters, temperature: parameters),
     ):
         assert_engines_agree(
             rng.normal(size=(101, inputs)),

@@ -43,7 +43,7 @@ def test_rows_that_repeat_by_chance_are_split_one_by_one(kind):
         X = rng.normal(size=(400, 6))[rng.integers(400, size=2000)]
     y = X.sum(axis=1) % 2 if kind == "a lookup" else rng.random(2000) < expit(X[:, 0] - 1)
     data = prepared(X, y)
-    assert {len(rows) for rows in data.held} == {249}
+    assert {len(rows) for rows in data.held} == {249, 250}
     assert straddling(data, np.unique(np.c_[X, y], axis=0, return_inverse=True)[1]) > 100
 
 
@@ -83,3 +83,50 @@ def test_a_table_of_counts_gives_its_own_rates(unit):
     X, y, counts = pd.concat([cells, cells]), np.repeat([1, 0], 12), np.r_[won, 300 - won]
     model = gpunn.train(X, y, sample_weight=counts * unit, recipe="tabular")
     np.testing.assert_allclose(model.predict_proba(cells)[:, 1], won / 300, atol=0.05)
+
+
+@pytest.mark.parametrize("columns", [["product"], ["product", "shelf", "mass"]])
+def test_a_price_list_is_learned_from_its_sales(columns):
+    rng = np.random.default_rng(0)
+    products = pd.DataFrame({"shelf": rng.integers(5, size=60), "mass": rng.random(60)})
+    products = products.assign(product=[f"p{i}" for i in range(60)], price=rng.normal(size=60))
+    sales = products.iloc[rng.integers(60, size=800)]
+    model = gpunn.train(sales[columns], sales["price"], hidden=32, epochs=30)
+    assert model.score(products, products["price"]) > 0.9
+
+
+def test_an_oversampled_class_stays_on_one_side_though_the_columns_have_few_values():
+    rng = np.random.default_rng(0)
+    X, y = rng.integers(5, size=(800, 6)), rng.random(800) < 0.1
+    rows = np.repeat(np.arange(800), np.where(y, 15, 1))
+    assert straddling(prepared(X[rows], y[rows]), rows) == 0
+
+
+def test_copies_do_not_make_a_person_a_level():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"x": rng.normal(size=100), "mail": [f"m{i}@example.org" for i in range(100)]})
+    with pytest.warns(gpunn.GpunnWarning, match="Left out.*'mail'"):
+        assert not prepared(
+            pd.concat([X] * 3), np.tile(rng.normal(size=100), 3)
+        ).encoding.statistics
+
+
+@pytest.mark.parametrize(
+    "counts",
+    [
+        [900_000, 100_000, 500, 500, 200, 800, 700, 300],
+        [1000, 0, 0, 1000, 200, 800, 700, 300],
+        [900, 100, 500, 500, 200, 800, 700, 300, 1],
+    ],
+)
+def test_counts_that_are_skewed_empty_or_not_quite_summed(counts):
+    X = pd.DataFrame({"a": list("uuuuvvvvu"), "b": list("ppqqppqqp")})[: len(counts)]
+    model = gpunn.train(X, np.arange(len(X)) % 2, sample_weight=counts, recipe="tabular")
+    rates = np.divide(counts[1:8:2], np.add(counts[0:8:2], counts[1:8:2]))
+    np.testing.assert_allclose(model.predict_proba(X[0:8:2])[:, 1], rates, atol=0.05)
+
+
+def test_a_level_of_a_table_of_counts_occurs_as_often_as_it_was_counted():
+    X = pd.DataFrame({"shop": [f"s{i}" for i in range(40)] * 2})
+    data = prepared(X, np.repeat([0, 1], 40), sample_weight=np.r_[10:50, 90:50:-1])
+    assert len(data.encoding.columns[0].levels) == 40

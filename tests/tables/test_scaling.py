@@ -24,7 +24,8 @@ def test_a_sentinel_leaves_the_rest_of_its_column_as_it_would_be(squashes, codes
 
 
 @pytest.mark.parametrize(
-    "values", [[0, 1], [1, 2, 4, 8, 16, 32], [1, 10, 100, 1000], [0, 0, 0, 1, 5]]
+    "values",
+    [[0, 1], [1, 2, 4, 8, 16, 32], [1, 10, 100, 1000], [0, 1, 5, 100], [0, 1000, 1010, 1020]],
 )
 def test_ordinary_values_are_no_sentinels(values):
     assert not len(Scaling.fit(np.tile(values, 50)[:, None] * 1.0, squashes=True).sentinels)
@@ -71,3 +72,14 @@ def test_float64_input_gets_slopes_by_finite_differences():
     fine, coarse = ((model.predict(X[:9] + h) - model.predict(X[:9] - h)) / h for h in (1e-8, 1e-3))
     np.testing.assert_allclose(fine, coarse, atol=1e-4)
     assert abs(coarse).min() > 0.01
+
+
+def test_only_the_output_that_spans_decades_has_a_floor():
+    X, _ = curve()
+    predicted = gpunn.train(X, np.c_[np.exp(3 * X[:, 0]), X[:, 1]], recipe="linear").predict(X)
+    assert predicted[:, 0].min() == 0 and predicted[:, 1].min() < -1
+
+
+def test_a_value_near_a_sentinel_counts_as_it():
+    scaling = Scaling.fit(np.r_[np.linspace(1000, 1020, 99), np.zeros(30)][:, None], squashes=False)
+    np.testing.assert_array_equal(scaling.apply(np.array([[0.0], [1]]), "float64"), [[0, 1]] * 2)

@@ -107,8 +107,10 @@ def test_rows_of_almost_no_weight_teach_almost_nothing(engine, least):
     X, truth = curve(1600)
     is_stale = np.arange(1600) >= 800
     y, weight = np.where(is_stale, -3 * truth, truth), np.where(is_stale, least, 1)
-    model = gpunn.train(X, y, sample_weight=weight, shuffle=False, engine=engine, **QUICK)
-    assert model.engine == engine and model.score(X, truth) > 0.95
+    options = QUICK | {"sample_weight": weight, "shuffle": False, "engine": engine}
+    model, never_misled = (gpunn.train(X, own, **options) for own in (y, truth))
+    assert model.engine == engine and never_misled.score(X, truth) > 0.9
+    assert model.score(X, truth) == pytest.approx(never_misled.score(X, truth), abs=0.002)
 
 
 def repeated(*counts, first=0):

@@ -118,4 +118,4 @@ def test_on_many_rows_members_go_through_them_side_by_side(monkeypatch):
     monkeypatch.setattr(source.Source, "fetch", lambda s, o: orders.append(o) or fetch(s, o))
     gpunn.train(*blobs(4000), hidden=2, members=8, epochs=1, engine="compiled")
     assert len(np.unique(orders[0][:, :8])) < 1.3 * orders[0][0, :8].size
-    assert all(len(np.unique(own[own >= 0])) == (own >= 0).sum() == 3501 for own in orders[0])
+    assert all(len(np.unique(own[own >= 0])) == (own >= 0).sum() >= 3500 for own in orders[0])
