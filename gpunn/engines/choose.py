@@ -36,12 +36,14 @@ class Cost:
             overhead = 8e-6 if engine == "compiled" else 4e-4 * self.members
             return layers * overhead + self.members * flops / 3e12
         compiled = 1e-6 + flops / 1.2e11 + self.weights * 1e-9
-        extra = layers * 9e-5 + self.weights * 5e-9 + self.batch * sum(self.sizes[1:]) * 4e-9
+        units = self.batch * sum(self.sizes[1:])
+        extra = (layers + 1) * 6e-5 + self.weights * 5e-9 + units * 4e-9
         return self.members * (compiled + (extra if engine == "eager" else 0))
 
     def repays_compiling(self, steps: int, device: Device) -> bool:
         saved = steps * (self.seconds("eager", device) - self.seconds("compiled", device))
-        return saved > _COMPILE_SECONDS[_family(device)]
+        share = 0.4 if len(self.sizes) == 2 else 1  # one layer has few kernels
+        return saved > share * _COMPILE_SECONDS[_family(device)]
 
     def repays_a_gpu(self, steps: int) -> bool:
         saved = steps * (self.seconds("compiled", CPU) - self.seconds("compiled", Device(0)))

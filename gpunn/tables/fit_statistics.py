@@ -1,5 +1,6 @@
 """Which columns get target statistics, and fitting them so that no row sees its own target."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -87,7 +88,7 @@ class Tally:
         rows = self._rows
         weight = np.ones(len(rows)) if self._weight is None else self._weight[rows].astype(float)
         y, sums = self._standard_targets(targets, weight), {}
-        for column, codes in self._codes(encoding, levels).items():
+        for column, codes in self._codes(encoding, levels):
             count = len(levels[column]) or len(encoding.columns[column].levels)
             own = LevelSums.of(codes, count, self._folds[rows], FOLDS, y, weight)
             sums[column] = LevelSums(self._ranks.sum(own.totals))
@@ -109,17 +110,21 @@ class Tally:
 
         return standard(y.astype(float).clip(-_WILD, _WILD))
 
-    def _codes(self, encoding: Encoding, levels: Levels) -> dict[int, Host]:
-        rows, codes = self._rows, {}
-        parts: dict[int, list[Host]] = {column: [] for column, own in levels.items() if len(own)}
-        for numbers in encoding.numbers_of(self._table, rows) if parts else ():
-            for column, own in parts.items():
+    def _codes(self, encoding: Encoding, levels: Levels) -> Iterator[tuple[int, Host]]:
+        rows, start = self._rows, 0
+        codes = {  # of every numeric column at once, so they are kept narrow
+            column: np.empty(len(rows), np.min_scalar_type(-len(values) - 1))
+            for column, values in levels.items()
+            if len(values)
+        }
+        for numbers in encoding.numbers_of(self._table, rows) if codes else ():
+            for column, own in codes.items():
                 cells, values = to_host(numbers[:, encoding.numeric.index(column)]), levels[column]
                 found = np.searchsorted(values[:-1], cells)
-                own.append(np.where(values[found] == cells, found, -1).astype(np.int32))
+                own[start : start + len(cells)] = np.where(values[found] == cells, found, -1)
+            start += len(numbers)
         for column in levels:
-            if column in parts:
-                codes[column] = np.concatenate(parts[column])
+            if column in codes:
+                yield column, codes.pop(column).astype(np.int32)
             else:
-                codes[column] = encoding.columns[column].codes(self._table.iloc[:, column])[rows]
-        return codes
+                yield column, encoding.columns[column].codes(self._table.iloc[:, column])[rows]

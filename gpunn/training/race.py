@@ -52,7 +52,7 @@ def choose(given: Config, data: Labelled, checkpoint: Checkpoint | None) -> Conf
     entries = _entries(given, data)
     winner = checkpoint.winner if checkpoint else None
     if winner is None:
-        winner = _race(entries, data) if len(entries) > 1 else 0
+        winner = _winner(entries, data) if len(entries) > 1 else 0
     if checkpoint:
         checkpoint.winner = winner
     return entries[winner]
@@ -76,29 +76,45 @@ def _may_take_logs(given: Config, data: Labelled) -> bool:
     return len(data.targets.spans_decades) == data.targets.width and not given.loss
 
 
-def _race(entries: list[Config], data: Labelled) -> int:
-    if (share := _PILOT_ROWS / data.count) < 1:
-        rng, rows = np.random.default_rng([entries[0].seed, data.ranks.rank]), len(data.kept)
-        data = data.take(np.sort(rng.choice(rows, max(2, round(share * rows)), replace=False)))
+def _winner(entries: list[Config], data: Labelled) -> int:
+    """More rows help a network more than a line, so a line must win again on larger samples."""
+    rows, rivals = _PILOT_ROWS, dict(enumerate(entries))
     is_in_units = entries[0].loss != entries[-1].loss
-    holder: _Pilot | None = None
-    for place, entry in enumerate(entries):
+    while leaders := _race(rivals, _sample(data, rows, entries[0].seed), is_in_units):
+        networks = [leader for leader in leaders if leader.config.hidden]
+        if leaders[-1].config.hidden or not networks or 2 * rows >= data.count:
+            return leaders[-1].place
+        rows, rivals = 4 * rows, {p.place: entries[p.place] for p in (networks[-1], leaders[-1])}
+    return 0
+
+
+def _sample(data: Labelled, rows: int, seed: int) -> Labelled:
+    if (share := rows / data.count) >= 1:
+        return data
+    rng, own = np.random.default_rng([seed, data.ranks.rank]), len(data.kept)
+    return data.take(np.sort(rng.choice(own, max(2, round(share * own)), replace=False)))
+
+
+def _race(entries: dict[int, Config], data: Labelled, is_in_units: bool) -> list[_Pilot]:
+    """Each pilot that took the lead, in turn."""
+    leaders: list[_Pilot] = []
+    for place, entry in entries.items():
         try:
             config = _shortened(entry, data)
             trainer = Trainer(config, prepare(data, config))
             if not trainer.validation:  # too few rows to hold any out
-                return 0
+                return []
             model = finish(trainer)
             pilot = _Pilot(place, config, model, _row_losses(trainer, model, is_in_units))
         except DivergenceError:
             continue
         except BaseException as error:
-            if holder:
-                error.model = holder.model  # type: ignore[attr-defined]
+            if leaders:
+                error.model = leaders[-1].model  # type: ignore[attr-defined]
             raise
-        if holder is None or pilot.beats(holder):
-            holder = pilot
-    return holder.place if holder else 0
+        if not leaders or pilot.beats(leaders[-1]):
+            leaders.append(pilot)
+    return leaders
 
 
 def _shortened(entry: Config, data: Labelled) -> Config:

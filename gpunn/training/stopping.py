@@ -19,9 +19,10 @@ def has_stalled(histories: list[History], schedule: Cyclic, epochs: int) -> bool
         before = scores[: ends[ends.index(done) - 1]].min()
         if scores.min() > before - _LEAST_GAIN * abs(before):
             return True
+    latest, margin = scores[-_EPOCHS_IN_A_ROW:], _CLEARLY_WORSE * abs(scores.min())
+    is_worse, is_recovering = latest.min() > scores.min() + margin, latest[-1] < latest[0] - margin
     # A high rate raises both losses. Overfitting raises only the held-out one.
-    is_worse = scores[-_EPOCHS_IN_A_ROW:].min() > scores.min() + _CLEARLY_WORSE * abs(scores.min())
     # An epoch's training loss lags behind its end, so the epoch after the best counts too.
     held_out = np.mean([own["validation_loss"][-1] for own in histories])
     overfits = losses[-1] < min(held_out, *losses[: best + 1])
-    return bool(done >= 2 * best and is_worse and overfits)
+    return bool(done >= 2 * best and is_worse and overfits and not is_recovering)

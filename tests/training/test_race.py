@@ -68,6 +68,16 @@ def test_pilots_take_a_sample_of_a_file_and_heed_weights_and_a_pair(tmp_path, pi
     assert {(len(p.data.training[0]), len(p.data.held[0])) for p in pilots} == {(200, 60)}
 
 
+def test_a_line_that_wins_only_for_want_of_rows_loses_on_more(pilots, monkeypatch):
+    monkeypatch.setattr(race, "_PILOT_ROWS", 400)
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(6000, 30))
+    y = X.sum(axis=1) + 0.75 * X[:, 0] * X[:, 1] + rng.normal(size=6000)
+    model = gpunn.train(X, y, callback=lambda epoch: True)
+    assert model.recipe == "tabular"
+    assert [pilot.config.recipe for pilot in pilots[3:5]] == ["tabular", "linear"]
+
+
 def test_a_checkpoint_names_the_winner(tmp_path, pilots):
     X, y = curve()
     options = {"checkpoint": tmp_path / "run.state"}
