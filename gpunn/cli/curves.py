@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gpunn.cli.terminal import printable
+from gpunn.escaping import printable
 from gpunn.figures import new_figure, save_figure
 from gpunn.model import Model
 

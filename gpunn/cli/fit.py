@@ -157,12 +157,12 @@ _set_parameters(tune, [*inspect.signature(train).parameters.values(), _trials])
 
 
 def _report(result: Result, table: FileTable, tests: list[FileTable]) -> None:
-    X, y = table.X, table.y
+    X, y, whole = table.X, table.y, [(slice(None), result.model)]
     if tests:
-        report([(result.model, tests[0].X, tests[0].y)], "Test")
+        report(tests[0].X, tests[0].y, whole, "Test")
     elif result.held_out:
-        parts = [(model, X.iloc[rows], y.iloc[rows]) for rows, model in result.held_out]
-        report(parts, "Held-out" if len(parts) == 1 else "Members' held-out")
+        title = "Held-out" if len(result.held_out) == 1 else "Members' held-out"
+        report(X, y, result.held_out, title)
     else:
         say("No rows were held out, so these figures flatter. Use --test or --validation 0.2.")
-        report([(result.model, X, y)], "Training")
+        report(X, y, whole, "Training")

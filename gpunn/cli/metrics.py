@@ -17,9 +17,9 @@ from gpunn.tables.targets import Targets
 
 _MOST_CLASSES_SHOWN = 10
 _MOST_CLASSES_RANKED = 30  # AUC keeps a probability for each of these, and each row
-_CHUNK_CELLS = 2**23
+_CHUNK_CELLS = 2**22
 
-Part = tuple[Model, Any, Any]  # a model, and rows X and y to try it on
+Part = tuple[Any, Model]  # some rows, as numbers or a slice, and the model to try on them
 
 
 @dataclass(frozen=True)
@@ -30,12 +30,14 @@ class _Classified:
     auc: float
 
 
-def report(parts: list[Part], title: str) -> None:
-    model = parts[0][0]
+def report(X: Any, y: Any, parts: list[Part], title: str) -> None:
+    model = parts[0][1]
+    each = [truths(own.fitted.targets, X.iloc[rows], y.iloc[rows]) for rows, own in parts]
+    truth = np.concatenate(each)
     if model.task == "regression":
-        lines = _regression_lines(parts, title)
+        lines = _regression_lines(X, truth, parts, title)
     else:
-        results = _classify(parts)
+        results = _classify(X, truth, parts)
         lines = _class_lines(results, title)
     for line in lines:
         Console(soft_wrap=True).print(literal(line))
@@ -51,15 +53,15 @@ def truths(targets: Targets, X: Any, y: Any) -> Host:
     return targets.encode(raw, "int32")
 
 
-def _regression_lines(parts: list[Part], title: str) -> list[str]:
+def _regression_lines(X: Any, truth: Host, parts: list[Part], title: str) -> list[str]:
     def figures(p: Host, y: Host) -> str:
         size = max(abs(y).max(), 1e-300)  # in these units, every square fits
         rmse = metrics.squared_error(p / size, y / size, CPU.xp).mean() ** 0.5 * size
         return f"RMSE {rmse:.5g}, MAE {metrics.absolute_error(p, y, CPU.xp).mean():.5g}"
 
-    truth = np.concatenate([truths(model.fitted.targets, X, y) for model, X, y in parts])
-    predicted = np.concatenate([model.predict(X).reshape(len(X), -1) for model, X, _ in parts])
-    names, lines = parts[0][0].fitted.targets.names or range(truth.shape[1]), []
+    each = [model.predict(X.iloc[rows]) for rows, model in parts]
+    predicted = np.concatenate(each).reshape(truth.shape)
+    names, lines = parts[0][1].fitted.targets.names or range(truth.shape[1]), []
     for name, p, y in zip(names, predicted.T[:, :, None].astype(float), truth.T[:, :, None]):
         which, explained = f" of {name}" if truth.shape[1] > 1 else "", "undefined"
         if np.ptp(y):
@@ -69,17 +71,18 @@ def _regression_lines(parts: list[Part], title: str) -> list[str]:
     return lines
 
 
-def _classify(parts: list[Part]) -> _Classified:
+def _classify(X: Any, truth: Host, parts: list[Part]) -> _Classified:
     """A chunk of rows at a time, since every row's probabilities may not fit in memory."""
-    each = [truths(model.fitted.targets, X, y) for model, X, y in parts]
-    truth, model = np.concatenate(each), parts[0][0]
+    model, done = parts[0][1], 0
     is_multilabel = model.task == "multilabel"
     sizes = truth.sum(axis=0) if is_multilabel else np.bincount(truth[:, 0])
     ranked = np.argsort(-sizes, kind="stable")[:_MOST_CLASSES_RANKED]
-    size, chunks = max(1, _CHUNK_CELLS // np.asarray(model.classes).size), []
-    for (model, X, _), own in zip(parts, each):
-        for start in range(0, len(X), size):
-            p, true = model.predict_proba(X.iloc[start : start + size]), own[start : start + size]
+    size, chunks = max(1, _CHUNK_CELLS // (np.asarray(model.classes).size + X.shape[1])), []
+    for rows, model in parts:
+        numbers = np.arange(len(X))[rows]
+        for chunk in np.split(numbers, range(size, len(numbers), size)):
+            p = model.predict_proba(X.iloc[chunk])
+            true, done = truth[done : done + len(p)], done + len(p)
             if is_multilabel:
                 chunks.append((p > 0.5, np.where(true == 1, p, 1 - p), p[:, ranked]))
             else:

@@ -5,12 +5,10 @@ import re
 from rich.console import Console
 from rich.text import Text
 
+from gpunn.escaping import printable
+
 _KEYWORD = re.compile(r'\b(task|recipe|dtype|fallback|validation)=(?:"(\w+)"|True|(0))')
 _OPTION = re.compile(r"(?<!['\w])(learning_rate|batch_size|weight_decay|class_weight)(?!['\w])")
-
-
-def printable(value: object) -> str:
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(value))
 
 
 def literal(value: object, style: str = "") -> Text:

@@ -1,7 +1,6 @@
 """`gpunn predict` and `gpunn evaluate`."""
 
 import csv
-import re
 import sys
 from typing import Annotated, Any
 
@@ -12,11 +11,10 @@ from gpunn.backend.device import Host
 from gpunn.cli import arguments as flags
 from gpunn.cli.metrics import report
 from gpunn.cli.reading import read_for_model, split_names
-from gpunn.cli.terminal import printable
 from gpunn.errors import InputError
+from gpunn.escaping import as_cell, printable
 from gpunn.model import Model, load
 
-_FORMULA = re.compile(r"\s*[=@]|\s*[-+](?![\d.]*(e[-+]?\d+)?$)|[\t\r]")
 _CHUNK_ROWS = 10_000
 
 
@@ -89,7 +87,7 @@ def evaluate(
         flags.file_format(context.params),
         targets,
     )
-    report([(model, table.X, table.y)], "Test")
+    report(table.X, table.y, [(slice(None), model)], "Test")
 
 
 def _predictions(model: Model, X: Any, probabilities: bool) -> list[tuple[list[Any], Host]]:
@@ -123,5 +121,4 @@ def _as_text(label: Any) -> str:
     text = str(label)
     if not isinstance(label, str):
         return text
-    text = "'" + text if _FORMULA.match(text) else text
-    return printable(text) if sys.stdout.isatty() else text
+    return printable(as_cell(text)) if sys.stdout.isatty() else as_cell(text)
