@@ -2,6 +2,7 @@
 
 from gpunn.backend.selection import available_devices
 from gpunn.bench.compare import compare_devices
+from gpunn.bench.report import load_timings
 from gpunn.errors import (
     CompileError,
     DeviceUnavailableError,
@@ -50,6 +51,7 @@ __all__ = [
     "available_devices",
     "compare_devices",
     "load",
+    "load_timings",
     "train",
     "tune",
 ]

@@ -10,20 +10,23 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpunn.backend.device import cupy
+from gpunn.backend.arrays import adopt
+from gpunn.backend.device import Host, cupy, to_host
 from gpunn.backend.selection import available_devices, diagnose, require
-from gpunn.bench.report import Comparison, Timing
-from gpunn.bench.workloads import WORKLOADS, Workload
+from gpunn.bench.jobs import TimedJob, read_sweep, rows_of
+from gpunn.bench.report import Comparison
+from gpunn.bench.results import Timing
 from gpunn.engines.threads import default_threads
 from gpunn.errors import CompileError, DeviceUnavailableError, InputError, OutOfMemoryError
 from gpunn.model import Model
+from gpunn.tables.intake import as_table
 from gpunn.training.api import train
-from gpunn.training.config import Config
-from gpunn.training.recipes import RECIPES
 
 T = TypeVar("T")
 
-_AGREEMENT = 0.02  # in the first epoch's loss; later ones drift apart as rounding compounds
+# Rounding compounds over a long run, so predictions may differ by this share of what it learned.
+_AGREEMENT = 0.2
+_COMPARED_ROWS = 1000
 _SETTLE_SECONDS = 0.15  # BLAS's threads spin for a while after the previous contender
 
 
@@ -38,6 +41,7 @@ def compare_devices(
     engines: Sequence[str] = ("compiled", "eager"),
     repeats: int = 3,
     sweep: Mapping[str, Sequence[int]] | None = None,
+    machine: str | None = None,
     **options: Any,
 ) -> Comparison:
     """Time whole `train` calls of one job on each device and engine.
@@ -45,41 +49,38 @@ def compare_devices(
     Args:
         X, y: Your own data. Without them, a built-in workload is timed.
         workload: "classic", "tabular", "digits" or "wide".
-        sizes: Layer widths, inputs first and classes last, in place of the workload's.
+        sizes: Layer widths, from the inputs to the classes, or to 1 for a number.
         rows: In place of the workload's.
         devices: By default, the CPU and every GPU. One that cannot be used is a row that says why.
         engines: Which engines to time on each.
         repeats: Warm calls after the first, which is reported apart.
-        sweep: `{"width": [...]}` or `{"batch_size": [...]}`, to time the job at each value.
+        sweep: As in `{"width": [64, 256]}`; or of "batch_size", "rows", "threads" or "members".
+        machine: A name for this one. By default, that of its GPU or else its processor.
         options: Any keyword of `train`.
     """
     if repeats < 1 or not engines:
         raise InputError("compare_devices needs at least one engine, and repeats of 1 or more.")
     if clash := {"device", "engine", "fallback"} & options.keys():
         raise InputError(f"compare_devices sets {clash.pop()} itself. Use devices= and engines=.")
+    if options.get("checkpoint"):
+        raise InputError("A checkpoint would end each repeat at once. Time the job without one.")
     if (X is None) != (y is None) or (X is not None and (sizes or rows)):
         raise InputError("Pass both X and y, or else a workload with any sizes and rows.")
-    job = "your data"
-    if X is None:
-        chosen = _workload(workload, sizes, rows)
-        X, y = chosen.data()
-        options = chosen.options | options
-        job = f"{chosen.rows:,} made-up rows, {chosen.sizes[0]} inputs, {chosen.sizes[-1]} classes"
-    settings = Config.given(options)
-    swept, variants = _variants(sweep, settings)
-
-    devices = devices or list(diagnose())
+    swept, values = read_sweep(sweep)
+    job = TimedJob.made_up(workload, sizes, rows, options) if X is None else TimedJob(X, y, options)
+    name, facts = job.name(swept), describe_machine(options.get("threads"))
+    machine = machine or facts.get("cuda:0", facts["cpu"])
+    variants: dict[Any, TimedJob]
+    variants = {value: job.varied(swept, value) for value in values} if swept else {None: job}
     timings = []
-    for value, changes in variants:
-        contenders = [Timing(device, engine, value) for device in devices for engine in engines]
-        timings += _race(contenders, X, y, {"progress": False} | options | changes, repeats)
-    shown: dict[str, Any] = {
-        name: v for name, v in options.items() if isinstance(v, str | int | float)
-    }
-    shown |= {"hidden": settings.hidden} if settings.hidden else {}
-    shown.pop("hidden" if swept == "width" else swept or "", None)
-    job = ", ".join([job, *(f"{name}={value}" for name, value in shown.items())])
-    return Comparison(job, swept, timings, describe_machine(settings.threads))
+    for value, variant in variants.items():
+        contenders = [
+            Timing(device, engine, value, machine=machine)
+            for device in devices or diagnose()
+            for engine in engines
+        ]
+        timings += _timed(contenders, variant, repeats)
+    return Comparison(name, swept, timings, {machine: facts})
 
 
 def time_calls(call: Callable[[], T], repeats: int) -> tuple[float, list[float], T]:
@@ -105,50 +106,18 @@ def describe_machine(threads: int | None = None) -> dict[str, str]:
     facts |= {name: importlib.metadata.version(name) for name in ("gpunn", "numpy", "llvmlite")}
     for device in available_devices()[1:]:
         facts |= {device: require(device).product_name(), "cupy": cupy().__version__}
+        facts["driver"] = str(cupy().cuda.runtime.driverGetVersion())
     return facts
 
 
-def _workload(name: str, sizes: Sequence[int] | None, rows: int | None) -> Workload:
-    if name not in WORKLOADS:
-        raise InputError(f"Unknown workload {name!r}. The choices are: {', '.join(WORKLOADS)}.")
-    chosen = WORKLOADS[name]
-    sizes, rows = (
-        tuple(chosen.sizes if sizes is None else sizes),
-        chosen.rows if rows is None else rows,
-    )
-    if len(sizes) < 2 or min(sizes) < 1 or not 2 <= sizes[-1] <= rows:
-        raise InputError(
-            f"sizes must run from the inputs to the classes, as in (54, 100, 7), with from 2 to "
-            f"{rows:,} classes (one a row). Got {sizes}."
-        )
-    return replace(chosen, sizes=sizes, rows=rows)
-
-
-def _variants(
-    sweep: Mapping[str, Sequence[int]] | None, settings: Config
-) -> tuple[str | None, list[tuple[int | None, dict[str, Any]]]]:
-    if not sweep:
-        return None, [(None, {})]
-    (name, values), *others = sweep.items()
-    if others or name not in ("width", "batch_size") or not len(values):
-        raise InputError('sweep must be {"width": [...]} or {"batch_size": [...]}.')
-    if name == "batch_size":
-        return name, [(int(value), {name: value}) for value in values]
-    usual = RECIPES.get(settings.recipe, RECIPES["tabular"])("classification", 1)
-    depth = len(settings.hidden or usual["hidden"])
-    return name, [(int(value), {"hidden": (value,) * depth}) for value in values]
-
-
-def _race(
-    contenders: list[Timing], X: Any, y: Any, options: dict[str, Any], repeats: int
-) -> list[Timing]:
-    """Time each contender, and hold its losses against those of the first that ran."""
-    timings, reference = [], None
-    for timing in contenders:
+def _timed(contenders: list[Timing], job: TimedJob, repeats: int) -> list[Timing]:
+    """Time each contender, and then hold its predictions against those of the first that ran."""
+    options, timings, models = {"progress": False} | job.options, [], {}
+    for index, timing in enumerate(contenders):
 
         def call(timing: Timing = timing) -> Model:
             device = require(timing.device)  # never a CPU time under a GPU's name
-            model = train(X, y, device=str(device), engine=timing.engine, **options)
+            model = train(job.X, job.y, device=str(device), engine=timing.engine, **options)
             device.synchronise()
             return model
 
@@ -157,13 +126,34 @@ def _race(
         except (DeviceUnavailableError, CompileError, OutOfMemoryError) as error:
             timings.append(replace(timing, problem=str(error)))
             continue
-        losses = model.history["loss"]
-        reference = reference or losses
-        agrees = np.isclose(losses[0], reference[0], rtol=_AGREEMENT) and np.isclose(
-            losses[-1], reference[-1], rtol=0.1, atol=_AGREEMENT * abs(reference[0])
-        )
-        seconds = first, statistics.median(warm), min(warm), max(warm)
+        models[index], loss = model, model.history["loss"][-1]
+        fastest, slowest = (min(warm), max(warm)) if repeats > 1 else (None, None)
+        seconds = first, statistics.median(warm), fastest, slowest
         timings.append(
-            Timing(model.device, model.engine, timing.value, *seconds, losses[-1], bool(agrees))
+            Timing(model.device, model.engine, timing.value, *seconds, loss, machine=timing.machine)
         )
+    for index, agrees in zip(models, _agreement(list(models.values()), job)):
+        timings[index] = replace(timings[index], agrees=agrees)
     return timings
+
+
+def _agreement(models: list[Model], job: TimedJob) -> list[bool]:
+    """Differences are measured against how far training moved the first model's predictions."""
+    if len(models) < 2:
+        return [True] * len(models)
+    rows = as_table(job.X).shape[0]
+    sample = rows_of(job.X, slice(0, rows, rows // _COMPARED_ROWS + 1))
+
+    def predicted(model: Model) -> Host:
+        predict = model.predict if model.task == "regression" else model.predict_proba
+        return to_host(adopt(predict(sample))).astype(np.float64)
+
+    standstill: dict[str, Any]
+    standstill = {"epochs": 1, "learning_rate": 1e-30, "callback": None, "progress": False}
+    standstill |= {"device": models[0].device, "engine": models[0].engine}
+    if not job.options.get("start"):
+        standstill["recipe"] = models[0].recipe
+    untrained = predicted(train(job.X, job.y, **job.options | standstill))
+    each = list(map(predicted, models))
+    allowed = _AGREEMENT * np.linalg.norm(each[0] - untrained) + 1e-6 * np.linalg.norm(each[0])
+    return [bool(np.linalg.norm(own - each[0]) <= allowed) for own in each]

@@ -1,64 +1,42 @@
-"""The result of `compare_devices`, as a table, JSON, CSV or a plot."""
+"""Timings of one job, from one machine or several, as a table or a plot."""
 
-import csv
-import dataclasses
 import html
 import io
-import json
-import os
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
+from gpunn.bench.results import FileName, Results, Timing, read_results
+from gpunn.errors import InputError
+from gpunn.escaping import printable
 from gpunn.figures import new_figure, save_figure
 from gpunn.files import write_atomically
 
-Path = str | os.PathLike[str]
+_NAMES = "machine", "device", "engine"
 
 
-@dataclass(frozen=True)
-class Timing:
-    """Seconds for whole `train` calls, or else the `problem` that kept them from running."""
+class Comparison(Results):
+    @property
+    def machine(self) -> dict[str, str]:
+        """The first machine's hardware and versions."""
+        return next(iter(self.machines.values()))
 
-    device: str
-    engine: str
-    value: int | None = None  # of what is swept
-    first: float | None = None  # includes compiling and starting the device
-    median: float | None = None
-    fastest: float | None = None
-    slowest: float | None = None
-    loss: float | None = None  # in the last epoch
-    agrees: bool | None = None  # with the first row that ran the same job
-    problem: str | None = None
+    def to_json(self, path: FileName | None = None) -> str:
+        return _written(self.as_json(), path)
 
+    def to_csv(self, path: FileName | None = None) -> str:
+        return _written(self.as_csv(), path)
 
-@dataclass(frozen=True, repr=False)
-class Comparison:
-    job: str
-    swept: str | None
-    timings: list[Timing]
-    machine: dict[str, str]
-
-    def to_json(self, path: Path | None = None) -> str:
-        return _written(json.dumps(dataclasses.asdict(self), indent=2) + "\n", path)
-
-    def to_csv(self, path: Path | None = None) -> str:
-        text = io.StringIO()
-        names = [field.name for field in dataclasses.fields(Timing)]
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow([self.swept or name if name == "value" else name for name in names])
-        writer.writerows(map(dataclasses.astuple, self.timings))
-        return _written(text.getvalue(), path)
-
-    def plot(self, path: Path | None = None) -> Any:
+    def plot(self, path: FileName | None = None) -> Any:
         """A Matplotlib figure: bars for one job, or a line for each contender in a sweep."""
-        figure = new_figure(7, 4.2)
-        axes = figure.subplots()
         ran = [timing for timing in self.timings if timing.median is not None]
+        figure = new_figure(7 if len(self.machines) == 1 else 9, 4.2)
+        axes = figure.subplots()
         (self._draw_sweep if self.swept else self._draw_bars)(axes, ran)
         absent = sorted({timing.device for timing in self.timings} - {t.device for t in ran})
         title = self.job + "".join(f"; {device} could not run" for device in absent)
-        axes.set_title(title, fontsize=9, wrap=True)
-        axes.legend()
+        title += f"\n{next(iter(self.machines))}" if len(self.machines) == 1 else ""
+        axes.set_title(title.replace("$", r"\$"), fontsize=9, wrap=True)
+        axes.legend(fontsize=8)
         if path is not None:
             save_figure(figure, path)
         return figure
@@ -69,13 +47,15 @@ class Comparison:
         from rich.table import Table
         from rich.text import Text
 
-        header, *rows = self._cells()
+        header, *rows = ([Text(printable(cell)) for cell in row] for row in self._cells())
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for name in header:
-            table.add_column(name, justify="left" if name in ("device", "engine") else "right")
+            justify: Any = "left" if name.plain in _NAMES else "right"
+            table.add_column(name, justify=justify, no_wrap=name.plain != "machine")
         for row in rows:
             table.add_row(*row)
-        return Group(Text(self.job), table, *map(Text, self._footnotes()))
+        job, *footnotes = (Text(printable(line)) for line in (self.job, *self._footnotes()))
+        return Group(job, table, *footnotes)
 
     def __repr__(self) -> str:
         from rich.console import Console
@@ -94,48 +74,83 @@ class Comparison:
         return line("p", [self.job]) + table + line("p", self._footnotes())
 
     def _cells(self) -> list[list[str]]:
-        names = ["device", "engine", "first s", "warm s", "spread", "speed", "loss", "agrees"]
-        rows = [[self.swept or "", *names]]
+        figures = ["first s", "warm s", "spread", "speed", "loss", "agrees"]
+        rows = [[self.swept or "", *_NAMES, *figures]]
         for t in self.timings:
             figures = ["not run", *["-"] * 5]
-            if t.median and t.fastest and t.slowest:
+            if t.median:
                 base = next(o.median for o in self.timings if o.value == t.value and o.median)
-                figures = [
-                    f"{t.first:.3g}",
-                    f"{t.median:.3g}",
-                    f"{(t.slowest - t.fastest) / t.median:.0%}",
-                ]
+                spread = t.slowest and t.fastest and f"{(t.slowest - t.fastest) / t.median:.0%}"
+                figures = [f"{t.first:.3g}", f"{t.median:.3g}", spread or "-"]
                 figures += [f"{base / t.median:.2f}x", f"{t.loss:.4g}", "yes" if t.agrees else "NO"]
-            rows.append([str(t.value), t.device, t.engine, *figures])
-        return [row if self.swept else row[1:] for row in rows]
+            rows.append([str(t.value), t.machine, t.device, t.engine, *figures])
+        is_shown = [bool(self.swept), len(self.machines) > 1]
+        return [[cell for cell, shown in zip(row, is_shown) if shown] + row[2:] for row in rows]
 
     def _footnotes(self) -> list[str]:
-        problems = dict.fromkeys(f"{t.device}: {t.problem}" for t in self.timings if t.problem)
-        return [*problems, ", ".join(f"{name} {fact}" for name, fact in self.machine.items())]
+        problems = [f"{self._place(t)}: {t.problem}" for t in self.timings if t.problem]
+        machines = [
+            f"{name}: " + ", ".join(f"{what} {fact}" for what, fact in facts.items())
+            for name, facts in self.machines.items()
+        ]
+        return [*dict.fromkeys(problems), *machines]
+
+    def _place(self, timing: Timing) -> str:
+        return timing.device if len(self.machines) == 1 else f"{timing.machine}, {timing.device}"
+
+    def _label(self, timing: Timing) -> str:
+        return f"{self._place(timing)} {timing.engine}".replace("$", r"\$").lstrip("_")
 
     def _draw_bars(self, axes: Any, timings: list[Timing]) -> None:
-        names = [f"{timing.device} {timing.engine}" for timing in timings]
+        names = list(map(self._label, timings))
         axes.barh(names, [t.median for t in timings], xerr=_spread(timings), label="warm median")
         axes.plot([t.first for t in timings], names, "D", color="tab:orange", label="first call")
         axes.set_xlabel("seconds for a train call")
         axes.invert_yaxis()
 
     def _draw_sweep(self, axes: Any, timings: list[Timing]) -> None:
-        for contender in dict.fromkeys((timing.device, timing.engine) for timing in timings):
-            own = [timing for timing in timings if (timing.device, timing.engine) == contender]
+        for label in dict.fromkeys(map(self._label, timings)):
+            own = sorted(
+                (t for t in timings if self._label(t) == label), key=lambda t: t.value or 0
+            )
             values, medians = [t.value for t in own], [t.median for t in own]
-            axes.errorbar(values, medians, _spread(own), marker="o", label=" ".join(contender))
+            axes.errorbar(values, medians, _spread(own), marker="o", label=label)
         axes.set(xscale="log", yscale="log", xlabel=self.swept, ylabel="warm seconds for a call")
         ticks = sorted({timing.value or 0 for timing in timings})
         axes.set_xticks(ticks, map(str, ticks))
         axes.set_xticks([], minor=True)
 
 
-def _spread(timings: list[Any]) -> list[list[float]]:
-    return [[t.median - t.fastest for t in timings], [t.slowest - t.median for t in timings]]
+def load_timings(*paths: FileName) -> Comparison:
+    """The JSON files of one job, from any number of machines, as one comparison."""
+    if not paths:
+        raise InputError("Name at least one file of timings.")
+    files = list(map(read_results, paths))
+    first, timings, machines = files[0], [], {}
+    for path, results in zip(paths, files):
+        if (results.job, results.swept) != (first.job, first.swept):
+            jobs = [r.job + (f", sweeping {r.swept}" if r.swept else "") for r in (first, results)]
+            raise InputError(
+                f"Only timings of one job can be compared. {paths[0]} is of {jobs[0]}; but {path} "
+                f"is of {jobs[1]}."
+            )
+        for name, facts in results.machines.items():
+            own, copies = name, 1
+            while own in machines:
+                own = f"{name} ({(copies := copies + 1)})"
+            machines[own] = facts
+            timings += [replace(t, machine=own) for t in results.timings if t.machine == name]
+    timings.sort(key=lambda timing: timing.value or 0)
+    return Comparison(first.job, first.swept, timings, machines)
 
 
-def _written(text: str, path: Path | None) -> str:
+def _spread(timings: list[Any]) -> list[list[float]] | None:
+    below = [t.median - (t.fastest or t.median) for t in timings]
+    above = [(t.slowest or t.median) - t.median for t in timings]
+    return [below, above] if any(above) else None
+
+
+def _written(text: str, path: FileName | None) -> str:
     if path is not None:
         write_atomically(path, text.encode())
     return text

@@ -17,7 +17,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in fit.train, fit.tune, use.predict, use.evaluate, bench.bench, bench.devices:
+_COMMANDS = fit.train, fit.tune, use.predict, use.evaluate
+for command in *_COMMANDS, bench.bench, bench.timings, bench.devices:
     app.command()(command)
 
 

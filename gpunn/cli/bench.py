@@ -1,4 +1,4 @@
-"""`gpunn bench` and `gpunn devices`."""
+"""`gpunn bench`, `gpunn timings` and `gpunn devices`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,20 +8,25 @@ from typer import Argument, Option
 
 from gpunn.backend.selection import diagnose, require
 from gpunn.bench.compare import compare_devices
+from gpunn.bench.report import Comparison, load_timings
 from gpunn.cli import arguments as flags
 from gpunn.cli.files.request import Format
 from gpunn.cli.reading import as_targets, read_for_training, split_names
 from gpunn.cli.terminal import literal
 from gpunn.engines.threads import default_threads
-from gpunn.errors import InputError
+from gpunn.errors import DeviceUnavailableError, InputError
 from gpunn.figures import image_format
+
+Json = Annotated[Path | None, Option(help="Write the results as JSON.")]
+Csv = Annotated[Path | None, Option(help="Write the results as CSV.")]
+Plot = Annotated[Path | None, Option(help="Draw the results.")]
 
 
 def bench(
     file: Annotated[Path | None, Argument(help="Your own table; needs --target.")] = None,
     target: Annotated[list[str] | None, Option(help="The column to predict.")] = None,
     workload: Annotated[str, Option(help="classic, tabular, digits or wide.")] = "tabular",
-    sizes: Annotated[str | None, Option(help="Inputs to classes: 54,100,7.")] = None,
+    sizes: Annotated[str | None, Option(help="Inputs to classes, or to 1: 54,100,7.")] = None,
     rows: Annotated[int | None, Option(help="Rows of made-up data.")] = None,
     recipe: Annotated[str | None, Option(help="As for train.")] = None,
     task: Annotated[str | None, Option(help="As for train.")] = None,
@@ -34,10 +39,13 @@ def bench(
     device: Annotated[list[str] | None, Option(help="Only these: cpu,cuda:1.")] = None,
     engine: Annotated[list[str] | None, Option(help="Only compiled, or eager.")] = None,
     repeats: Annotated[int, Option(help="Warm calls after the first.")] = 3,
-    sweep: Annotated[str | None, Option(help="width=64,256 or batch_size=32,512.")] = None,
-    json: Annotated[Path | None, Option(help="Write the results as JSON.")] = None,
-    csv: Annotated[Path | None, Option(help="Write the results as CSV.")] = None,
-    plot: Annotated[Path | None, Option(help="Draw the results.")] = None,
+    sweep: Annotated[
+        str | None, Option(help="width=64,256; or batch_size, rows, threads or members.")
+    ] = None,
+    machine: Annotated[str | None, Option(help="A name for this machine in the results.")] = None,
+    json: Json = None,
+    csv: Csv = None,
+    plot: Plot = None,
 ) -> None:
     """Time one training job on every device and engine."""
     options: dict[str, Any] = {
@@ -52,9 +60,7 @@ def bench(
     }
     if bool(file) != bool(target):
         raise InputError("To time your own table, give both its file and --target.")
-    flags.check_outputs([json, csv, plot], [file])
-    if plot:
-        image_format(plot)
+    _check_outputs(json, csv, plot, [file])
     swept, _, values = (sweep or "").partition("=")
     table = read_for_training(file, split_names(target), Format()) if file else None
     comparison = compare_devices(
@@ -68,8 +74,36 @@ def bench(
         sweep={swept.replace("-", "_"): flags.whole_numbers("--sweep", values) or []}
         if sweep
         else None,
+        machine=machine,
         **{name: value for name, value in options.items() if value is not None},
     )
+    failures = [timing for timing in comparison.timings if timing.problem]
+    has_timed = len(failures) < len(comparison.timings)
+    if has_timed:
+        _report(comparison, json, csv, plot)
+    if failures and (device or not has_timed):
+        failed = failures[0]
+        raise DeviceUnavailableError(f"Could not time {failed.device}: {failed.problem}")
+
+
+def timings(
+    files: Annotated[list[Path], Argument(help="Written by bench --json, for one job.")],
+    json: Json = None,
+    csv: Csv = None,
+    plot: Plot = None,
+) -> None:
+    """Put timings from several machines into one table."""
+    _check_outputs(json, csv, plot, [*files])
+    _report(load_timings(*files), json, csv, plot)
+
+
+def _check_outputs(json: Json, csv: Csv, plot: Plot, inputs: list[Path | None]) -> None:
+    flags.check_outputs([json, csv, plot], inputs)
+    if plot:
+        image_format(plot)
+
+
+def _report(comparison: Comparison, json: Json, csv: Csv, plot: Plot) -> None:
     Console().print(comparison)
     for path, write in (
         (json, comparison.to_json),

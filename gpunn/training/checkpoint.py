@@ -54,7 +54,7 @@ class Checkpoint:
         self._path, self._is_writer, self._saved_at = path, not ranks.rank, -np.inf
         data = [X, y, *(getattr(config, n) for n in OPTIONS if OPTIONS[n].scope == "data")]
         data += config.validation if isinstance(config.validation, tuple) else ()
-        hashes = ranks.gather(hashlib.sha256("".join(map(_digest, data)).encode()).hexdigest())
+        hashes = ranks.gather(hashlib.sha256("".join(map(digest, data)).encode()).hexdigest())
         self._identity = {"trials": trials, "number of ranks": ranks.size, "data": hashes}
         self._identity |= settings_of(config)
         self.winner: int | None = None  # its place among the race's entries
@@ -96,26 +96,26 @@ class Checkpoint:
             self.states[stage] = TrainState(**saved)
 
 
-def _digest(data: Any) -> str:
+def digest(data: Any) -> str:
     """Of the values as they were given, which no device or thread count can round."""
     if isinstance(data, Model):
-        return "".join(_digest(a) for m in data.fitted.members for a in m.parameters.values())
+        return "".join(digest(a) for m in data.fitted.members for a in m.parameters.values())
     if isinstance(data, GivenWeights):
-        return "".join(_digest(array) for layer in data.layers for array in layer)
+        return "".join(digest(array) for layer in data.layers for array in layer)
     if data is None:
         return "none"
     table = as_array_or_frame(data, "The data")
     if is_sparse(table):
-        return "".join(map(_digest, (table.shape, table.data, table.indices, table.indptr)))
-    digest = hashlib.sha256(f"{table.shape} {list(getattr(table, 'columns', ()))}".encode())
+        return "".join(map(digest, (table.shape, table.data, table.indices, table.indptr)))
+    hashed = hashlib.sha256(f"{table.shape} {list(getattr(table, 'columns', ()))}".encode())
     if is_frame(table) or table.dtype.kind not in "biuf":
         from pandas.util import hash_pandas_object
 
         dtypes = getattr(table, "dtypes", ())  # the same cells may be categories, or numbers
-        digest.update(str([(dtype.kind, dtype.name == "category") for dtype in dtypes]).encode())
+        hashed.update(str([(dtype.kind, dtype.name == "category") for dtype in dtypes]).encode())
         table = hash_pandas_object(table if is_frame(table) else by_position(table), index=False)
         table = table.to_numpy()
     rows = max(1, _HASHED_CELLS * len(table) // max(1, table.size))
     for start in range(0, len(table), rows):
-        digest.update(to_host(table[start : start + rows]).tobytes())
-    return digest.hexdigest()
+        hashed.update(to_host(table[start : start + rows]).tobytes())
+    return hashed.hexdigest()

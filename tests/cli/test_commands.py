@@ -120,3 +120,10 @@ def test_bench_and_devices(run, tmp_path, monkeypatch):
     assert pd.read_csv("r.csv")["batch_size"].tolist() == [20] * 4 + [50] * 4
     assert "<svg" in (tmp_path / "r.svg").read_text()
     assert "unusable: CuPy is not installed" in run("devices")[1]
+    status, out, _ = run("timings", "r.json", "r.json", "--plot", "both.svg")
+    assert status == 0 and "(2)" in out and "(2)" in (tmp_path / "both.svg").read_text()
+
+    for devices, is_written in ("cuda", False), ("cpu,cuda", True):
+        status, _, error = run("bench", *job, "--device", devices, "--json", "asked.json")
+        assert status == 1 and "CuPy is not installed" in error
+        assert (tmp_path / "asked.json").exists() == is_written
