@@ -1,10 +1,12 @@
 import importlib.util
 import os
+import shutil
+import sys
 
 import pytest
 
 import gpunn
-from tests.cuda import standin
+from tests.cuda import emulator
 
 if importlib.util.find_spec("hypothesis"):  # a GPU machine may have little but pytest
     from hypothesis import HealthCheck, settings
@@ -15,9 +17,25 @@ if importlib.util.find_spec("hypothesis"):  # a GPU machine may have little but 
     settings.load_profile("seeded")
 
 
-def pytest_configure():
+def pytest_configure(config):
     # For the workers of `pytest -n`, whose BLAS threads would spin against each other's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A process has the real CUDA or the emulated one, and must choose before CuPy is imported.
+    wants_emulator = "cuda_host" in config.option.markexpr or not _has_a_gpu()
+    config.is_emulated = wants_emulator and config.option.markexpr != "gpu" and _can_emulate()
+    if config.is_emulated:
+        emulator.install()
+
+
+def _has_a_gpu():
+    try:
+        return importlib.import_module("cupy_backends.cuda.api.runtime").getDeviceCount() > 0
+    except (ImportError, RuntimeError):
+        return False
+
+
+def _can_emulate():
+    return sys.platform == "linux" and shutil.which("g++") and importlib.util.find_spec("cupy")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -48,7 +66,9 @@ def no_fallback_from_the_environment(monkeypatch):
 
 
 @pytest.fixture
-def machine():
-    """An emulated machine with two GPUs, whose CuPy is the stand-in."""
-    with standin.installed():
-        yield standin.machine
+def machine(request):
+    """An emulated machine with two GPUs."""
+    if not request.config.is_emulated:
+        pytest.skip("needs Linux, g++ and CuPy; on a machine with a GPU, run pytest -m cuda_host")
+    with emulator.switched_on() as machine:
+        yield machine

@@ -40,7 +40,13 @@ class Device:
         if self.gpu is None:
             return np.ascontiguousarray(to_host(array))
         with self.current():
-            return cupy().ascontiguousarray(cupy().asarray(array))
+            if device_of(array) != CPU:
+                return cupy().ascontiguousarray(cupy().asarray(array))
+            # cupy.asarray would go through a pinned copy, which its pool then keeps.
+            array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+            copy = cupy().empty(array.shape, array.dtype)
+            copy.set(array)
+            return copy
 
     def beside(self, table: Any) -> Any:
         """`table`, moved if it lies on one GPU and this is another."""

@@ -5,6 +5,8 @@ import os
 import re
 import warnings
 
+import numpy as np
+
 from gpunn.backend.device import CPU, Device, cupy
 from gpunn.errors import DeviceUnavailableError, GpunnWarning, InputError
 
@@ -98,7 +100,7 @@ def _probe(index: int, process: int) -> str | None:
     if (index, process) not in _proven:  # failures are tried again: a full card may empty
         try:
             with cupy().cuda.Device(index):
-                ones = cupy().ones((2, 2), dtype="float32")
+                ones = Device(index).put(np.ones((2, 2), np.float32))
                 (ones @ ones + ones).get()
         except MemoryError:
             return "its memory is full; free some, or choose another GPU."

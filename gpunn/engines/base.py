@@ -1,6 +1,6 @@
 """What every engine offers. Host arrays cross this boundary with a leading axis of members."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -11,6 +11,8 @@ from gpunn.interface import Array, Evaluate, Step, Update
 
 Stacked: TypeAlias = dict[str, Host]  # each array is (members, rows, columns)
 ABSENT = -1  # fills the end of a short batch in a row order
+# Makes the next call's rows ready, and returns their order if there is a next call.
+Meanwhile: TypeAlias = Callable[[], Host | None] | None
 
 
 class Block(NamedTuple):
@@ -53,11 +55,20 @@ class Engine(Protocol):
     name: str  # "eager" or "compiled"
     job: Job
 
-    def run(self, block: Block, order: Host, rates: Host, keys: Host) -> dict[str, Host]:
-        """Take steps, and return each total as (members, steps).
+    def run(
+        self,
+        block: Block,
+        order: Host,
+        rates: Host,
+        keys: Host,
+        starts: Host,
+        meanwhile: Meanwhile = None,
+    ) -> dict[str, Host]:
+        """Take steps, and return each total, summed from each of `starts` to the next.
 
         `order` is int32 (members, steps, batch) and picks rows of `block`; `rates` is (steps,)
-        and `keys` is uint32 (members, steps).
+        and `keys` is uint32 (members, steps). Totals are float64 (members, starts). An engine
+        that leaves the host idle calls `meanwhile`.
         """
 
     def gradients(self, block: Block, order: Host, keys: Host) -> Stacked:
@@ -77,3 +88,9 @@ class Engine(Protocol):
 
     def write(self, values: Stacked) -> None:
         """Replace some parameters or state arrays."""
+
+
+@np.errstate(all="ignore")
+def summed(totals: dict[str, Host], starts: Host) -> dict[str, Host]:
+    """From each step's totals to what `Engine.run` returns."""
+    return {n: np.add.reduceat(log, starts, axis=1, dtype=float) for n, log in totals.items()}

@@ -1,7 +1,6 @@
 """Which engine runs a job. That rests on shapes alone, so the same job gives the same bits."""
 
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -9,13 +8,11 @@ from gpunn.backend.device import CPU, Device
 from gpunn.engines.base import Engine, Job
 from gpunn.engines.eager import EagerEngine
 from gpunn.errors import CompileError, GpunnWarning, OutOfMemoryError
-from gpunn.interface import Array, Arrays, Forward
 
 ENGINES = ("auto", "eager", "compiled")
 _COMPILE_SECONDS = {"cpu": 0.25, "cuda": 0.7}
 _GPU_START_SECONDS = 3.0  # importing CuPy, starting CUDA and compiling
 _CALL_SECONDS = 0.05  # Python looks up this often, for Ctrl-C, progress and divergence
-_CACHED_CELLS = {"cpu": 2**17, "cuda": 2**25}  # activations that an eager forward holds at once
 
 
 @dataclass(frozen=True)
@@ -43,15 +40,16 @@ class Cost:
     def repays_compiling(self, steps: int, device: Device) -> bool:
         saved = steps * (self.seconds("eager", device) - self.seconds("compiled", device))
         share = 0.4 if len(self.sizes) == 2 else 1  # one layer has few kernels
-        return saved > share * _COMPILE_SECONDS[_family(device)]
+        return saved > share * _COMPILE_SECONDS["cpu" if device == CPU else "cuda"]
 
     def repays_a_gpu(self, steps: int) -> bool:
         saved = steps * (self.seconds("compiled", CPU) - self.seconds("compiled", Device(0)))
         return saved > _GPU_START_SECONDS
 
-    def steps_per_call(self, engine: str, device: Device) -> int:
-        order_limit = 2**24 // (self.batch * self.members)
-        return max(1, min(int(_CALL_SECONDS / self.seconds(engine, device)), order_limit))
+    def steps_per_call(self, engine: str, device: Device, steps_per_epoch: int) -> int:
+        # With one step in an epoch, all of a call's steps share one order.
+        limit = 2**24 // (self.members * (self.batch if steps_per_epoch > 1 else 8))
+        return max(1, min(int(_CALL_SECONDS / self.seconds(engine, device)), limit))
 
     def require_memory(self, itemsize: int, device: Device) -> None:
         # A weight has its gradient, two moments and a few copies; a unit has z, a and d_z.
@@ -85,34 +83,3 @@ def start_engine(
             message = f"Training eagerly on {device}, which is slower: {error}"
             warnings.warn(message, GpunnWarning, stacklevel=2)
     return EagerEngine(job, device, threads if device == CPU else None)
-
-
-def choose_forward(
-    forward: Forward,
-    parameters: Arrays,
-    shape: tuple[int, int],
-    device: Device,
-    *,
-    threads: int | None = None,
-) -> Callable[[Arrays, Array], Array]:
-    """A function that runs `forward` on parameters like these, for about `shape` inputs in all."""
-    xp, (rows, inputs) = device.xp, shape
-    if rows <= 64:
-        return lambda parameters, x: forward(parameters, x, xp)
-    units = sum(array.shape[1] for array in parameters.values()) // 2
-    if device == CPU and rows * (units + 50) * 2e-9 > 0.1:
-        from gpunn.engines.cpu.forward import compile_forward
-
-        if compiled := compile_forward(forward, parameters, inputs, threads):
-            return compiled
-
-    def in_pieces(parameters: Arrays, x: Array) -> Array:
-        size = max(256, _CACHED_CELLS[_family(device)] // units)
-        starts = range(0, max(1, x.shape[0]), size)
-        return xp.concat([forward(parameters, x[i : i + size], xp) for i in starts])
-
-    return in_pieces
-
-
-def _family(device: Device) -> str:
-    return "cpu" if device == CPU else "cuda"

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from gpunn.backend.device import CPU, Device, Host, to_host
-from gpunn.engines.base import ABSENT, Block, Job, Stacked
+from gpunn.engines.base import ABSENT, Block, Job, Meanwhile, Stacked, summed
 from gpunn.engines.threads import blas_threads
 from gpunn.interface import Array, Arrays, Rows
 
@@ -26,7 +26,15 @@ class EagerEngine:
         self.write(job.parameters | job.state)
 
     @np.errstate(all="ignore")  # the loop reports divergence; NumPy's warnings would repeat it
-    def run(self, block: Block, order: Host, rates: Host, keys: Host) -> dict[str, Host]:
+    def run(
+        self,
+        block: Block,
+        order: Host,
+        rates: Host,
+        keys: Host,
+        starts: Host,
+        meanwhile: Meanwhile = None,
+    ) -> dict[str, Host]:
         step_rates = self._device.put(rates.astype(self._dtype).reshape(-1, 1, 1))
         totals: dict[str, list[Array]] = {}
         for member in range(len(order)):
@@ -35,10 +43,8 @@ class EagerEngine:
                 self._adjust(member, sums, step_rates[step], keys[member, step])
                 for name in sums.keys() - self.job.parameters.keys():
                     totals.setdefault(name, []).append(sums[name])
-        return {
-            name: to_host(self._xp.concat(values)).reshape(keys.shape)
-            for name, values in totals.items()
-        }
+        logs = {n: to_host(self._xp.concat(each)).reshape(keys.shape) for n, each in totals.items()}
+        return summed(logs, starts)
 
     @np.errstate(all="ignore")
     def gradients(self, block: Block, order: Host, keys: Host) -> Stacked:

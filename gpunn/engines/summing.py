@@ -6,7 +6,7 @@ import numpy as np
 
 from gpunn.backend.device import Host
 from gpunn.backend.ranks import Ranks
-from gpunn.engines.base import Block, Engine, Stacked
+from gpunn.engines.base import Block, Engine, Meanwhile, Stacked, summed
 
 
 class SummingEngine:
@@ -18,14 +18,22 @@ class SummingEngine:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
 
-    def run(self, block: Block, order: Host, rates: Host, keys: Host) -> dict[str, Host]:
+    def run(
+        self,
+        block: Block,
+        order: Host,
+        rates: Host,
+        keys: Host,
+        starts: Host,
+        meanwhile: Meanwhile = None,
+    ) -> dict[str, Host]:
         totals: dict[str, list[Host]] = {}
         for step, rate in enumerate(rates):
             sums = self.gradients(block, order[:, step : step + 1], keys[:, step : step + 1])
             self._engine.adjust(sums, rate)
             for name in sums.keys() - self._engine.job.parameters.keys():
                 totals.setdefault(name, []).append(sums[name][:, 0, 0].copy())
-        return {name: np.stack(values, axis=1) for name, values in totals.items()}
+        return summed({name: np.stack(each, axis=1) for name, each in totals.items()}, starts)
 
     def gradients(self, block: Block, order: Host, keys: Host) -> Stacked:
         return self._ranks.sum_each(self._engine.gradients(block, order, keys))

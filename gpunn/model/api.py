@@ -132,8 +132,8 @@ class Model:
             self._require_classes()
         finish = self._average if probabilities else self._decode
 
-        def each(outputs: list[Array]) -> Array:
-            decoded = [finish([z]) for z in outputs]
+        def each(outputs: Array) -> Array:
+            decoded = [finish(z[None]) for z in outputs]
             return device_of(decoded[0]).xp.stack(decoded, axis=1)
 
         return like(self._map(X, each, proba=probabilities).swapaxes(0, 1), X)
@@ -177,7 +177,7 @@ class Model:
         shape = (f"{count} x " if count > 1 else "") + "-".join(map(str, sizes))
         return f"<gpunn.Model: {self.task}, {shape}, {self.engine} on {self.device}>"
 
-    def _map(self, X: Any, finish: Callable[[list[Array]], Array], *, proba: bool = False) -> Array:
+    def _map(self, X: Any, finish: Callable[[Array], Array], *, proba: bool = False) -> Array:
         needs_digits = proba or self.task == "regression"
         fitted, device = self.fitted, self._device
         table = fitted.encoding.select(X, others=fitted.targets.names or (), device=device)
@@ -188,12 +188,13 @@ class Model:
         with (device_of(table) if device == CPU else device).current():
             return map_outputs(fitted.network, members, fitted.encoding, table, device, finish)
 
-    def _average(self, outputs: list[Array]) -> Array:
-        xp = self._device.xp
-        each = [predictions(z, self.fitted.link, self.task, xp) for z in outputs]
-        return each[0] if len(each) == 1 else sum(each) / len(each)
+    def _average(self, outputs: Array) -> Array:
+        members, rows, width = outputs.shape
+        xp = device_of(outputs).xp
+        each = predictions(outputs.reshape(-1, width), self.fitted.link, self.task, xp)
+        return each if members == 1 else each.reshape(members, rows, each.shape[1]).mean(axis=0)
 
-    def _decode(self, outputs: list[Array]) -> Array:
+    def _decode(self, outputs: Array) -> Array:
         if self.task == "classification" and len(outputs) == 1 and outputs[0].shape[1] > 1:
             return self.fitted.targets.decode(outputs[0])  # links keep the order of outputs
         return self.fitted.targets.decode(self._average(outputs))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
-from gpunn.engines.choose import choose_forward
+from gpunn.engines.forward import choose_forward
 from gpunn.interface import Array
 from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
@@ -22,22 +22,18 @@ def map_outputs(
     encoding: Encoding,
     table: Table,
     device: Device,
-    finish: Callable[[list[Array]], Array],
+    finish: Callable[[Array], Array],
 ) -> Array:
-    """Join what `finish` makes of the members' raw outputs, chunk by chunk."""
+    """Join what `finish` makes of the raw outputs, (members, rows, outputs), chunk by chunk."""
     rows, home = table.shape[0], device_of(table)
-    if device != CPU:
-        members = [{name: device.put(a) for name, a in own.items()} for own in members]
-    shape = rows * len(members), encoding.width
-    forward = choose_forward(network.outputs, members[0], shape, device)
+    forward = choose_forward(network.outputs, members, (rows, encoding.width), device)
     size = max(1, _CHUNK_CELLS // max(encoding.width, network.dense[-1].outputs * len(members)))
     result: Any = None
     for start in range(0, max(1, rows), size):
         x = device.put(encoding.rows(table, slice(start, start + size)))
-        piece = finish([forward(parameters, x) for parameters in members])
+        piece = finish(to_host(forward(x)) if home == CPU else forward(x))
         if rows <= size:
             return piece
-        piece = to_host(piece) if home == CPU else piece  # the host has more room
         if result is None:
             result = device_of(piece).xp.empty((rows, *piece.shape[1:]), dtype=piece.dtype)
         result[start : start + size] = piece

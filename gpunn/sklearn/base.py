@@ -14,7 +14,8 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import assert_all_finite, check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from gpunn.backend.device import CPU, Host, to_host
+from gpunn.backend.arrays import adopt
+from gpunn.backend.device import CPU, Host, device_of, to_host
 from gpunn.backend.ranks import Ranks
 from gpunn.backend.selection import select
 from gpunn.engines.choose import Cost
@@ -25,6 +26,7 @@ from gpunn.network.losses import Loss
 from gpunn.network.network import perceptron
 from gpunn.network.optimizers import SGD, Adam, Optimizer
 from gpunn.sklearn.descent import Descent
+from gpunn.sklearn.gpu_arrays import beside, is_on_gpu, on_host, outline
 from gpunn.sklearn.lbfgs import solve_lbfgs
 from gpunn.sklearn.parameters import CONSTRAINTS, Parameters
 from gpunn.sklearn.pickling import Versioned
@@ -113,7 +115,9 @@ class BaseMLP(Parameters, Versioned, ABC):
         X, y = self._checked(X, y, reset=is_new)
         y, self.n_outputs_ = self._encode(y, is_new=is_new, incremental=incremental)
         if sample_weight is not None:
-            sample_weight = _check_sample_weight(sample_weight, X, ensure_non_negative=True)
+            sample_weight = _check_sample_weight(
+                on_host(sample_weight), outline(X) if is_on_gpu(X) else X, ensure_non_negative=True
+            )
 
         dtype = (X if is_new else np.asarray(self.coefs_[0])).dtype
         dtype = "float32" if dtype == np.float32 and self.solver != "lbfgs" else "float64"
@@ -134,9 +138,11 @@ class BaseMLP(Parameters, Versioned, ABC):
         self._solve(Examples(X, encoding, y.astype(dtype), weight), pair, hidden, incremental)
 
     def _checked(self, X: Any, y: Any, *, reset: bool) -> tuple[Any, Any]:
+        if is_on_gpu(X):  # its cells are checked as they are encoded
+            return adopt(X), self._checked(outline(X), y, reset=reset)[1]
         floats, sparse = (np.float64, np.float32), scipy.sparse.issparse(X)
         rules = {"dtype": floats, "accept_sparse": "csr", "ensure_all_finite": sparse}
-        X, y = validate_data(self, X, y, multi_output=True, reset=reset, **rules)
+        X, y = validate_data(self, X, on_host(y), multi_output=True, reset=reset, **rules)
         return X, y.toarray() if scipy.sparse.issparse(y) else y
 
     def _seed(self, is_new: bool) -> None:
@@ -198,7 +204,7 @@ class BaseMLP(Parameters, Versioned, ABC):
             )
         except InputError:  # in scikit-learn's words, once our faster check fails
             for examples in filter(None, (own, pair)):
-                assert_all_finite(examples.table, input_name="X")
+                assert_all_finite(on_host(examples.table), input_name="X")
             raise
         self._predicts_on, self.engine_ = trainer.plan.device, trainer.engine.name
         self.device_ = str(trainer.plan.device)
@@ -248,12 +254,18 @@ class BaseMLP(Parameters, Versioned, ABC):
         pairs = zip(self.coefs_, self.intercepts_)
         return [(np.asarray(w, dtype), np.asarray(b, dtype)) for w, b in pairs]
 
-    def _map(self, X: Any, finish: Callable[[Host], Host]) -> Host:
+    def _map(self, X: Any, finish: Callable[[Host], Host]) -> Any:
         """What `finish` makes of the raw outputs, from whatever `coefs_` holds now."""
         check_is_fitted(self)
-        X = validate_data(self, X, accept_sparse="csr", dtype=(np.float64, np.float32), reset=False)
-        dtype = np.result_type(X.dtype, np.asarray(self.coefs_[0]).dtype).name
-        network = perceptron([X.shape[1], *map(len, self.intercepts_)], self._activation())
-        job = network, [network.named(self._weights(dtype))], Encoding.as_given(X.shape[1], dtype)
-        with self._predicts_on.current():
-            return to_host(map_outputs(*job, X, self._predicts_on, lambda z: finish(to_host(z[0]))))
+        rules = {"accept_sparse": "csr", "dtype": (np.float64, np.float32), "reset": False}
+        if is_on_gpu(X):
+            checked = validate_data(self, outline(X), ensure_all_finite=False, **rules)
+            table = self._predicts_on.beside(adopt(X))
+        else:
+            table = checked = validate_data(self, X, **rules)
+        inputs, device = table.shape[1], self._predicts_on
+        dtype = np.result_type(checked.dtype, np.asarray(self.coefs_[0]).dtype).name
+        network = perceptron([inputs, *map(len, self.intercepts_)], self._activation())
+        job = network, [network.named(self._weights(dtype))], Encoding.as_given(inputs, dtype)
+        with (device_of(table) if device == CPU else device).current():
+            return beside(map_outputs(*job, table, device, lambda z: finish(to_host(z[0]))), X)

@@ -33,6 +33,7 @@ class Descent:
             getattr(estimator, "_solver", {"variables": {}, "steps": 0, "slowdown": 1})
         )
         self._gain, self._has_converged = 0.0, False
+        self._before_epoch: dict[int, Any] = {}  # the random state, for the latest one shuffled
 
     def factor(self, t: Array, xp: Namespace) -> Array:
         return xp.ones_like(t) / self._solver["slowdown"]
@@ -50,10 +51,13 @@ class Descent:
         if trainer.validation:
             trainer.validation.judge = self._judge
         trainer.order.rows_for, trainer.state.step = self._next_rows, solver["steps"]
+        trainer.logs_each_step = True
         if solver["variables"].keys() == names.keys():  # or else the solver has been changed
             trainer.engine.write(solver["variables"])
 
         trainer.run(lambda: self._after_epoch(trainer))
+        if unused := self._before_epoch.get(estimator.n_iter_):  # a GPU's order is made ahead
+            estimator._random_state.set_state(unused)
         estimator._solver = solver | {
             "variables": trainer.engine.read(names),
             "steps": trainer.state.step,
@@ -67,6 +71,7 @@ class Descent:
 
     def _next_rows(self, member: int, epoch: int) -> Host:
         if self._estimator.shuffle:  # each epoch shuffles the last one's order
+            self._before_epoch = {epoch: self._estimator._random_state.get_state()} if epoch else {}
             self._rows = self._rows[self._estimator._random_state.permutation(len(self._rows))]
         return self._rows
 

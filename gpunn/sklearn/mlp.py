@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import column_or_1d
 from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
@@ -14,6 +15,7 @@ from gpunn.backend.device import CPU, Host
 from gpunn.errors import InputError
 from gpunn.network import losses, metrics
 from gpunn.sklearn.base import BaseMLP
+from gpunn.sklearn.gpu_arrays import on_host, scored
 from gpunn.sklearn.parameters import CONSTRAINTS, LossParameter
 from gpunn.tables.tasks import Task
 from gpunn.tables.weights import by_class
@@ -37,6 +39,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     @available_if(BaseMLP._has_steps)  # type: ignore[untyped-decorator]
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
         """One epoch on these rows. The first call must list all the `classes`."""
+        classes = on_host(classes)
         if classes is None and not hasattr(self, "classes_"):
             raise InputError("classes must be passed on the first call to partial_fit.")
         if isinstance(self.class_weight, str):
@@ -47,7 +50,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             raise InputError(f"classes is {classes}, but was {self.classes_} in an earlier call.")
         return self._fit(X, y, sample_weight, None, incremental=True)
 
-    def predict(self, X: Any) -> Host:
+    def predict(self, X: Any) -> Any:
         def labels(z: Host) -> Host:
             if self._is_multilabel:
                 return (z > 0).astype(int)
@@ -56,11 +59,11 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
 
         return self._map(X, labels)
 
-    def predict_proba(self, X: Any) -> Host:
+    def predict_proba(self, X: Any) -> Any:
         """A column for each of `classes_`."""
         return self._map(X, self._probabilities)
 
-    def predict_log_proba(self, X: Any) -> Host:
+    def predict_log_proba(self, X: Any) -> Any:
         """Finite even where a probability rounds to 0."""
 
         def logarithms(z: Host) -> Host:
@@ -73,6 +76,9 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
             return np.where(is_normal, np.log(probabilities), exact[:, : len(self.classes_)])
 
         return self._map(X, logarithms)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        return scored(accuracy_score, y, self.predict(X), sample_weight)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -164,9 +170,12 @@ class MLPRegressor(RegressorMixin, BaseMLP, LossParameter):  # type: ignore[misc
         """One epoch on these rows."""
         return self._fit(X, y, sample_weight, None, incremental=True)
 
-    def predict(self, X: Any) -> Host:
+    def predict(self, X: Any) -> Any:
         values = self._map(X, lambda z: losses.LINKS[self.out_activation_](z, np))
         return values[:, 0] if values.shape[1] == 1 else values
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        return scored(r2_score, y, self.predict(X), sample_weight)
 
     def _encode(self, y: Any, *, is_new: bool, incremental: bool) -> tuple[Host, int]:
         if y.ndim == 1 or y.shape[1] == 1:

@@ -6,13 +6,15 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.metrics import accuracy_score, r2_score
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gpunn.backend.device import Host
+from gpunn.backend.device import Host, to_host
 from gpunn.errors import InputError
 from gpunn.model import Model
+from gpunn.sklearn.gpu_arrays import beside, is_on_gpu, on_host, outline, scored
 from gpunn.sklearn.pickling import Versioned
 from gpunn.tables.frames import as_frame, as_record, is_frame
 from gpunn.tables.intake import as_array_or_frame, check_row_order
@@ -35,10 +37,6 @@ _Parameters: Any = make_dataclass(
 
 
 class _Tabular(_Parameters, Versioned):  # type: ignore[misc]
-    def predict(self, X: Any) -> Host:
-        table = self._table(X, reset=False)
-        return np.asarray(self._in_float64().predict(table))
-
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.sparse = tags.input_tags.string = True
@@ -54,6 +52,10 @@ class _Tabular(_Parameters, Versioned):  # type: ignore[misc]
         table = self._table(X, reset=True)
         self.model_ = train(table, y, task=task, seed=seed, **by_row, **options)
 
+    def _predicted(self, X: Any) -> Host:
+        table = self._table(X, reset=False)
+        return to_host(self._in_float64().predict(table))
+
     def _in_float64(self) -> Model:
         """In float32, a row's last digits depend on its neighbours, which scikit-learn forbids."""
         return Model(self.model_.fitted.in_float64, self.model_.device)
@@ -63,6 +65,9 @@ class _Tabular(_Parameters, Versioned):  # type: ignore[misc]
             check_is_fitted(self, "model_")
             if not isinstance(X, np.ndarray | list) and as_record(X) is not None:
                 return X  # one row, or columns, by name
+        if is_on_gpu(X):
+            self._table(outline(X), reset=reset)
+            return as_array_or_frame(X, "X")
         is_ours = isinstance(X, list | np.ma.MaskedArray) or as_frame(X) is not None
         table = as_array_or_frame(X, "X") if is_ours else X
         if not is_frame(table):
@@ -100,16 +105,16 @@ class TabularClassifier(ClassifierMixin, _Tabular):  # type: ignore[misc]
         self.classes_ = classes if y.dtype.kind == "U" else classes.astype(y.dtype)
         return self
 
-    def predict(self, X: Any) -> Host:
-        return super().predict(X).astype(self.classes_.dtype)
+    def predict(self, X: Any) -> Any:
+        return beside(self._predicted(X).astype(self.classes_.dtype), X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         check_row_order(X, sample_weight, "sample_weight")
-        return float(super().score(X, _checked_targets(X, y), sample_weight))
+        return scored(accuracy_score, _checked_targets(X, y), self.predict(X), sample_weight)
 
-    def predict_proba(self, X: Any) -> Host:
+    def predict_proba(self, X: Any) -> Any:
         table = self._table(X, reset=False)
-        return np.asarray(self._in_float64().predict_proba(table))
+        return beside(self._in_float64().predict_proba(table), X)
 
 
 class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
@@ -139,13 +144,16 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
         )
         return self
 
+    def predict(self, X: Any) -> Any:
+        return beside(self._predicted(X), X)
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         check_is_fitted(self, "model_")
         check_row_order(X, sample_weight, "sample_weight")
         truth = self.model_.fitted.targets.aligned(
             RawTargets.of(y, X, len(as_array_or_frame(y, "y")))
         )
-        return float(super().score(X, truth, sample_weight))
+        return scored(r2_score, truth, self.predict(X), sample_weight)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -156,6 +164,6 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
 def _checked_targets(X: Any, y: Any) -> Any:
     """`y` as `train` takes it, where scikit-learn's conversions would hide or lose something."""
     if not isinstance(y, list | np.ma.MaskedArray) and as_frame(y) is None:
-        return y
+        return on_host(y)
     raw = RawTargets.of(y, X, len(as_array_or_frame(y, "y")))
     return raw.values[:, 0] if raw.is_flat else raw.values

@@ -42,14 +42,14 @@ class DivergenceWatch:
         )
 
     @np.errstate(all="ignore")
-    def check_steps(self, totals: dict[str, Host], steps_per_epoch: int) -> None:
-        """Before the state has counted these steps."""
+    def check_steps(self, totals: dict[str, Host], epochs: Host) -> None:
+        """Before the state has counted these steps. `epochs` says when each total was made."""
         state, finite = self._state, np.isfinite(totals["loss"]).all(axis=0)
         if not state.epoch + state.position:
             first = totals["loss"][:, 0] / totals["weight"][:, 0]
             state.untrained_loss = max([state.untrained_loss, *first[np.isfinite(first)].tolist()])
         if not finite.all():
-            self._fail(state.epoch + (state.position + int(finite.argmin())) // steps_per_epoch + 1)
+            self._fail(int(epochs[finite.argmin()]))
 
     def check_epochs(self, losses: Host) -> None:
         """`losses` are (members, epochs), which the state has yet to count."""

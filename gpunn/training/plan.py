@@ -65,7 +65,8 @@ class Plan:
         )
         repays = self._cost.repays_compiling(config.epochs * self.batches.steps, device)
         engine = start_engine(job, config.engine, device, self.threads, repays)
-        shape = config.members, self._cost.steps_per_call(engine.name, device), self.batches.size
+        steps = self._cost.steps_per_call(engine.name, device, self.batches.steps)
+        shape = config.members, steps, self.batches.size
         steps = min(data.ranks.gather(self.source.steps_at_a_time(shape)))
         return (engine if data.ranks.size == 1 else SummingEngine(engine, data.ranks)), steps
 

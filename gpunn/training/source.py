@@ -8,7 +8,7 @@ import numpy as np
 from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.engines.base import ABSENT, Block
-from gpunn.engines.choose import choose_forward
+from gpunn.engines.forward import choose_forward
 from gpunn.interface import Array
 from gpunn.network.network import Network
 from gpunn.tables.intake import is_mapped, take_rows
@@ -18,6 +18,7 @@ BLOCK_BYTES = 2**25
 _LARGE_FILE_BYTES, _RUN_BYTES = 2**28, 2**15  # such a file is read in pieces of this size
 _SMALL_BYTES = 2**22  # less than a block, so holding it whole costs nothing
 _EXPANDED_BYTES = 2**28  # one-hot columns may swell a table to this, or else to twice its size
+_HOST_WORK = 2**28  # multiply-adds; the host does fewer in less time than a GPU takes to compile
 
 
 class Source:
@@ -60,34 +61,35 @@ class Source:
         rows, places = np.unique(order, return_inverse=True)  # sorted, so a file is read forwards
         places = places.reshape(order.shape).astype(np.int32)
         rows = np.maximum(rows, 0)
-        return self._block(self.inputs(rows), rows), np.where(order == ABSENT, ABSENT, places)
-
-    def inputs(self, rows: Host) -> Array:
-        if self._resident:
-            return take_rows(self._resident.x, rows)
-        if self._encoded is not None:
-            return self.device.put(take_rows(self._encoded, rows))
-        x = np.empty((len(rows), self._encoding.width), self.y.dtype)
-        for part in self._encoding.chunks(self._table, len(rows)):
-            x[part] = CPU.put(self._encoding.rows(self._table, rows[part]))
-        return self.device.put(x)
+        return self._block(self._inputs(rows), rows), np.where(order == ABSENT, ABSENT, places)
 
     def outputs(
         self, network: Network, parameters: dict[str, Host], rows: Host
     ) -> Iterator[tuple[Host, Host]]:
         """One member's raw outputs on the host, with their rows, a block at a time."""
-        own = {name: self.device.put(array) for name, array in parameters.items()}
-        forward = choose_forward(network.outputs, own, (len(rows), network.sizes[0]), self.device)
+        work = len(rows) * sum(array.size for array in parameters.values())
+        device = CPU if work < _HOST_WORK else self.device
+        forward = choose_forward(
+            network.outputs, [parameters], (len(rows), network.sizes[0]), device
+        )
         size = max(1, min(self.block_rows, BLOCK_BYTES // 8 // network.sizes[-1]))
         for part in np.split(rows, range(size, len(rows), size)):
             with np.errstate(all="ignore"):
-                z = to_host(forward(own, self.inputs(part)))
+                z = to_host(forward(device.put(self._inputs(part)))[0])
             yield z, part
 
     def weights(self, rows: Host | slice) -> Host:
         if self.weight is None:
             return np.ones((len(self.y[rows]), 1), self.y.dtype)
         return self.weight[rows, None]
+
+    def _inputs(self, rows: Host) -> Array:
+        if self._encoded is not None:
+            return take_rows(self._encoded, rows)
+        x = np.empty((len(rows), self._encoding.width), self.y.dtype)
+        for part in self._encoding.chunks(self._table, len(rows)):
+            x[part] = CPU.put(self._encoding.rows(self._table, rows[part]))
+        return x
 
     def _block(self, x: Array, rows: Host | slice) -> Block:
         return Block(*(self.device.put(a) for a in (x, self.y[rows], self.weights(rows))))

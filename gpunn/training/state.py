@@ -34,7 +34,8 @@ class TrainState:
     history: list[dict[str, list[float]]]
     step: int = 0
     epoch: int = 0
-    totals: Stacked = field(default_factory=dict)  # of each step so far in this epoch
+    position: int = 0  # steps taken in this epoch
+    totals: Stacked = field(default_factory=dict)  # of those steps, as the engine summed them
     untrained_loss: float = 0.0  # what divergence is measured against
     has_stalled: bool = False
 
@@ -64,11 +65,6 @@ class TrainState:
         counters = (np.zeros(count, int) for _ in range(3))
         history = [{"loss": [], "learning_rate": []} for _ in range(count)]  # type: ignore[var-annotated]
         return cls(variables, np.full(count, np.inf), *counters, np.ones(count), history)  # type: ignore[call-arg, arg-type]
-
-    @property
-    def position(self) -> int:
-        """Steps taken in this epoch."""
-        return int(self.totals["loss"].shape[1]) if self.totals else 0
 
     def of_members(self, members: Host) -> "TrainState":
         """Between epochs."""

@@ -18,6 +18,7 @@ from gpunn.network.schedules import Cyclic
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
 from gpunn.training.divergence import DivergenceWatch, all_finite
+from gpunn.training.feed import Feed, Span
 from gpunn.training.order import RowOrder, generator
 from gpunn.training.plan import Plan
 from gpunn.training.progress import Progress
@@ -42,13 +43,12 @@ class Trainer:
         self.order = RowOrder(
             config, data.training, plan.batches, data.ranks, plan.source.run_length
         )
-        self._dealt: Host | None = None  # the order of the epochs under way
-        self._seeds = np.zeros((config.members, 1), np.uint32)
-        if np.any(config.dropout):
-            self._seeds[:, 0] = [
-                generator(config.seed, "dropout", m).integers(2**32) for m in members
-            ]
-        self.last_totals: Stacked = {}  # (members, epochs, steps), of the epochs that ended last
+        self._feed = Feed(self.order, plan.source, self._steps_per_call)
+        seeds = (generator(config.seed, "dropout", m).integers(2**32) for m in members)
+        self._seeds = np.fromiter(seeds if np.any(config.dropout) else [0], np.uint32)[:, None]
+        self._last_epoch = config.last_epoch or config.epochs
+        self.logs_each_step = False  # or else an engine sums steps, so that little comes out
+        self.last_totals: Stacked = {}  # (members, epochs, sums), of the epochs that ended last
 
     @property
     def is_going(self) -> Host:
@@ -57,9 +57,8 @@ class Trainer:
 
     @property
     def epochs_left(self) -> int:
-        last = self.config.last_epoch or self.config.epochs
         is_over = not self.is_going.any() or (self.config.stalls and self.state.has_stalled)
-        return 0 if is_over else last - self.state.epoch
+        return 0 if is_over else self._last_epoch - self.state.epoch
 
     def fit(
         self, after_epoch: Hook = None, after_steps: Hook = None, *, calibrates: bool = True
@@ -131,26 +130,40 @@ class Trainer:
         return [own if ok else other for own, other, ok in zip(latest, best, is_sound)]
 
     def _take_steps(self, most_epochs: int) -> None:
-        state, steps, done = self.state, self.plan.batches.steps, self.state.position
-        if self._dealt is None:
-            # Calls start short, so that a run that blows up early still has a model to show.
-            epochs = 1 if done else min(most_epochs, self.epochs_left, max(1, 15 * state.epoch))
-            self._dealt = self.order.deal(state.epoch, epochs)
-        order = self._dealt[:, done : done + self._steps_per_call]
+        state, steps = self.state, self.plan.batches.steps
+        done = state.epoch * steps + state.position
+        block, order = self._feed.take(self._span(done, most_epochs))
         numbers = np.arange(order.shape[1])
         keys = step_keys(self._seeds, (state.step + numbers).astype(np.uint32))
-        factors = self._factors(state.epoch * steps + done + numbers)
-        totals = self.engine.run(*self.plan.source.fetch(order), factors, keys)
-        self._watch.check_steps(totals, steps)
+        starts = numbers[:: 1 if self.logs_each_step else steps]
+        if not done:  # the first step's loss is that of the untrained network
+            starts = np.union1d(starts, numbers[:2])
+        totals = self.engine.run(
+            block,
+            order,
+            self._factors(done + numbers),
+            np.broadcast_to(keys, order.shape[:2]),
+            starts,
+            meanwhile=lambda: self._feed.prepare(self._span(done + len(numbers), most_epochs)),
+        )
+        self._watch.check_steps(totals, epochs=(done + starts) // steps + 1)
         state.step += len(numbers)
+        state.position += len(numbers)
         state.totals = {
-            name: np.concatenate([state.totals.get(name, log[:, :0]), log], axis=1, dtype=float)
+            name: np.concatenate([state.totals.get(name, log[:, :0]), log], axis=1)
             for name, log in totals.items()
         }
 
+    def _span(self, done: int, most_epochs: int) -> Span:
+        epoch, step = divmod(done, self.plan.batches.steps)
+        # Calls start short, so that a run that blows up early still has a model to show.
+        epochs = 1 if step else min(most_epochs, self._last_epoch - epoch, max(1, 15 * epoch))
+        return Span(epoch, epochs, step)
+
     def _end_epochs(self) -> None:
         config, state, engine, steps = self.config, self.state, self.engine, self.plan.batches.steps
-        totals = {n: log.reshape(config.members, -1, steps) for n, log in state.totals.items()}
+        shape = config.members, state.position // steps, -1
+        totals = {name: log.reshape(shape) for name, log in state.totals.items()}
         sums = totals["loss"].sum(axis=2)
         means = sums / totals["weight"].sum(axis=2)
         self._watch.check_epochs(means)
@@ -167,7 +180,7 @@ class Trainer:
             columns |= {name: values[:, None] for name, values in figures.items()}
             scores = figures.get("validation_metric", figures["validation_loss"])
         state.epoch += means.shape[1]
-        self.last_totals, state.totals, self._dealt = totals, {}, None
+        self.last_totals, state.totals, state.position = totals, {}, 0
         is_best = state.record(columns, scores, self.is_going)
         state.temperature = np.where(is_best, temperature, state.temperature)
         if self.validation and isinstance(config.schedule, Cyclic) and not config.patience:

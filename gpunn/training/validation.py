@@ -53,12 +53,14 @@ class Validation:
         config, data = plan.config, plan.data
         self._config, self._data, self._plan, self._engine = config, data, plan, engine
         self._source = Source(data.pair, plan.device) if data.pair else plan.source
-        self._order = in_batches(data.held, plan.batches.size)
+        order = in_batches(data.held, plan.batches.size)
+        steps = self._source.steps_at_a_time(order.shape)
+        self._orders = np.split(order, range(steps, order.shape[1], steps), axis=1)
         self.judge = judge_for(config, data)
 
     def scores(self) -> tuple[dict[str, Host], Host]:
         """Each member's figures for the history, and the temperature of its lowest loss."""
-        means, temperature = self._means(), np.ones(len(self._order))
+        means, temperature = self._means(), np.ones(self._config.members)
         if self._config.calibrates:
             means["loss"], temperature = _lowest(means, TEMPERATURE_GRID)
         if "squared_error" in means:
@@ -83,9 +85,9 @@ class Validation:
         return _lowest(self._means(), finer)[1]
 
     def _means(self) -> dict[str, Host]:
-        steps, totals = self._source.steps_at_a_time(self._order.shape), {}  # type: ignore[var-annotated]
-        for start in range(0, self._order.shape[1], steps):
-            part = self._engine.evaluate(*self._source.fetch(self._order[:, start : start + steps]))
+        totals: dict[str, Host] = {}
+        for order in self._orders:
+            part = self._engine.evaluate(*self._source.fetch(order))
             totals = {name: totals.get(name, 0) + total for name, total in part.items()}
         totals = self._data.ranks.sum_each(totals)
         return {name: total / totals["weight"] for name, total in totals.items()}

@@ -1,4 +1,4 @@
-"""The same tests on a real GPU (`-m gpu`) and through the stand-in (`-m cuda_host`)."""
+"""The same tests on a real GPU (`-m gpu`) and under emulation (`-m cuda_host`)."""
 
 import pickle
 import subprocess
@@ -9,26 +9,31 @@ import pytest
 
 import gpunn
 from gpunn.backend import device as backend
-from gpunn.engines.cuda import program, tasks
+from gpunn.engines.cuda import forward, levels, program, sums
 from gpunn.training import source
 from tests.helpers import ROOT, Snake, assert_same_training, blobs, curve, flat, targets_for
 
 SMALL = {"recipe": "plain", "hidden": 9, "epochs": 2, "batch_size": 50}
-EMULATED = pytest.mark.cuda_host
 
 
 @pytest.fixture(
     params=[
         pytest.param("gpu", marks=pytest.mark.gpu),
-        pytest.param("ascending", marks=EMULATED),
-        pytest.param("descending", marks=EMULATED),
+        pytest.param("emulated", marks=pytest.mark.cuda_host),
     ]
 )
 def cupy(request):
-    if request.param != "gpu":
-        request.getfixturevalue("machine").descending = request.param == "descending"
+    if request.param == "emulated":
+        request.getfixturevalue("machine")
     program.generate.cache_clear()
+    forward._generate.cache_clear()
     return backend.cupy()
+
+
+@pytest.fixture
+def in_many_blocks(monkeypatch):
+    """As a network too large for one block is run."""
+    monkeypatch.setattr(program, "_SHARED_BYTES", 0)
 
 
 def assert_matches_cpu(X, y, engine="compiled", **options):
@@ -56,9 +61,12 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("engine", ["eager", "compiled"])
+@pytest.mark.parametrize("style", ["eager", "one block", "many blocks"])
 @pytest.mark.parametrize(("kind", "outputs", "options"), CASES)
-def test_every_option_matches_the_cpu(cupy, engine, kind, outputs, options):
+def test_every_option_matches_the_cpu(cupy, style, kind, outputs, options, request):
+    if style == "many blocks":
+        request.getfixturevalue("in_many_blocks")
+    engine = "eager" if style == "eager" else "compiled"
     rng = np.random.default_rng(0)
     y, task = targets_for(kind, 77, outputs, rng)
     options = SMALL | {"learning_rate": 0.01, "dtype": "float64"} | task | options
@@ -70,6 +78,7 @@ def test_float32_matches_the_cpu(cupy, activation):
     assert_matches_cpu(*blobs(), **SMALL, activation=activation, dropout=0.2, optimizer="momentum")
 
 
+@pytest.mark.slow
 def test_the_race_and_statistics_of_data_on_the_device_match_the_cpu(cupy, monkeypatch):
     monkeypatch.setattr("gpunn.training.recipes._epochs", lambda rows: 1)
     monkeypatch.setattr("gpunn.training.race._PILOT_ROWS", 100)
@@ -86,18 +95,27 @@ def test_the_race_and_statistics_of_data_on_the_device_match_the_cpu(cupy, monke
     assert found.fitted.encoding.statistics
 
 
-def test_every_size_of_tile_matches_the_cpu(cupy, monkeypatch):
-    monkeypatch.setattr(tasks, "_BUSY_BLOCKS", 1)
-    options = {"hidden": (67, 35, 20), "batch_size": 131, "dtype": "float64", "epochs": 1}
-    assert_matches_cpu(*blobs(200, 70), **SMALL | options)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("sizes", [(70, 67, 35, 20, 131), (72, 132, 36, 24, 136)])
+def test_every_size_of_tile_matches_the_cpu(cupy, sizes, dtype, monkeypatch):
+    """Loads are of four numbers where the sizes allow, and of one where not."""
+    monkeypatch.setattr(sums, "_BUSY_BLOCKS", 1)
+    options = {"hidden": sizes[1:-1], "batch_size": sizes[-1], "dtype": dtype, "epochs": 1}
+    assert_matches_cpu(*blobs(200, sizes[0]), **SMALL | options, optimizer="sgd", members=2)
 
 
-def test_products_through_cublas_match_the_cpu(cupy, monkeypatch):
-    monkeypatch.setattr(program, "_BLAS_WORK", 2000)
+def test_long_sums_are_split_and_match_the_cpu(cupy):
+    options = {"hidden": 12, "batch_size": 1100, "dtype": "float64", "epochs": 1, "members": 2}
+    assert_matches_cpu(*blobs(1300, 10), **SMALL | options)
+    assert_matches_cpu(*blobs(30, 1030), **SMALL | options)
+
+
+def test_products_through_cublas_match_the_cpu(cupy, in_many_blocks, monkeypatch):
+    monkeypatch.setattr(levels, "_BLAS_WORK", 2000)
     assert_matches_cpu(*blobs(), **SMALL | {"hidden": (31, 17)}, dropout=0.1, dtype="float64")
 
 
-def test_many_steps_repeat_to_the_bit(cupy):
+def test_many_steps_repeat_to_the_bit(cupy, in_many_blocks):
     options = SMALL | {"batch_size": 7, "epochs": 1, "dropout": 0.2, "optimizer": "momentum"}
     first, second = (assert_matches_cpu(*blobs(), **options) for _ in range(2))
     np.testing.assert_array_equal(flat(first), flat(second))
@@ -141,6 +159,15 @@ def test_prediction_in_chunks_matches_the_cpu(cupy, form, monkeypatch):
             found = backend.to_host(getattr(model, method)(rows))
             np.testing.assert_array_equal(found, getattr(on_cpu, method)(X))
     np.testing.assert_allclose(model.predict_proba(X), on_cpu.predict_proba(X))
+
+
+def test_prediction_takes_any_number_of_passes(cupy, monkeypatch):
+    monkeypatch.setattr(forward, "_MANY_ROWS", 128)
+    X, y = curve()
+    model = gpunn.train(X, y, device="cpu", members=3, activation="mish", **SMALL)
+    for rows in X.astype("float32"), X[:0], X[:1]:
+        found = model.to("cuda").predict_members(rows)
+        np.testing.assert_allclose(found, model.predict_members(rows), atol=1e-5)
 
 
 def test_a_bad_cell_on_the_device_is_named(cupy):

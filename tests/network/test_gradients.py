@@ -41,8 +41,16 @@ class Library:
         return np.asarray(array.to_device(self.xp.Device("CPU_DEVICE")))
 
 
-@pytest.fixture(params=["numpy", "strict", pytest.param("cupy", marks=pytest.mark.gpu)])
+ON_CUDA = [
+    pytest.param("gpu", marks=pytest.mark.gpu),
+    pytest.param("emulated", marks=pytest.mark.cuda_host),
+]
+
+
+@pytest.fixture(params=["numpy", "strict", *ON_CUDA])
 def lib(request):
+    if request.param == "emulated":
+        request.getfixturevalue("machine")
     if request.param != "strict":
         yield Library(backend.Device(None if request.param == "numpy" else 0).xp)
         return

@@ -9,9 +9,10 @@ import pandas as pd
 from mpi4py import MPI
 
 import gpunn
-from tests.cuda import standin
+from tests.cuda import emulator
 from tests.helpers import assert_same_training, blobs, curve, flat
 
+emulator.install()
 comm = MPI.COMM_WORLD
 rank = comm.Get_rank()
 share = slice(*[0, 7, 90, 150][rank : rank + 2])
@@ -41,7 +42,7 @@ def frames():
 
 
 def own_gpus():
-    with standin.installed():
+    with emulator.switched_on():
         return matches_one_process(X, y, device="cuda", engine="eager")
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.engines.base import Block, Job, Stacked
+from gpunn.engines.base import Block, Job, Meanwhile, Stacked, summed
 from gpunn.engines.cpu import jit
 from gpunn.engines.cpu.builder import Target
 from gpunn.engines.cpu.gather import Call
@@ -66,8 +66,16 @@ class CpuEngine:
         self._views: dict[tuple[object, int], Host] = {}
         self.write(job.parameters | job.state)
 
-    def run(self, block: Block, order: Host, rates: Host, keys: Host) -> dict[str, Host]:
-        return self._run(self._program, block, order, rates, keys)
+    def run(
+        self,
+        block: Block,
+        order: Host,
+        rates: Host,
+        keys: Host,
+        starts: Host,
+        meanwhile: Meanwhile = None,
+    ) -> dict[str, Host]:
+        return summed(self._run(self._program, block, order, rates, keys), starts)
 
     def evaluate(self, block: Block, order: Host) -> dict[str, Host]:
         unused = np.zeros(order.shape[:2], np.uint32)

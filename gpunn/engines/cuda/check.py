@@ -1,68 +1,109 @@
-"""Generated kernels meet cards that they have never run on, so each program proves itself first."""
+"""Generated kernels meet cards that they have never run on, so each module proves itself first.
 
+The reference is NumPy's, so that CuPy need compile nothing. Values are made up, since a layer of
+zeros in the job's own would hide every gradient before it.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from gpunn.backend.device import Device
-from gpunn.engines.base import Block, Engine, Stacked
+from gpunn.backend.device import CPU, Device, Host, to_host
+from gpunn.engines.base import ABSENT, Block, Engine, Stacked
 from gpunn.engines.eager import EagerEngine
 from gpunn.errors import CompileError
+from gpunn.interface import Array, Forward
 
-# Rounding can put a unit on the other side of a kink, and TF32 keeps only ten bits. A faulty
-# kernel is wrong by far more than either.
-_TOLERANCE = {"float32": 2e-2, "float64": 1e-6}
+# Rounding can put a unit on the other side of a kink. cuBLAS may be set to TF32, which keeps ten
+# bits and does that to many units. A faulty kernel is wrong by far more than either.
+_TOLERANCE, _TF32_TOLERANCE = {"float32": 2e-2, "float64": 1e-6}, 0.25
+_REFERENCE_WORK = 2**26  # multiply-adds in one of NumPy's several steps
+_RATES = np.array([0.002, 0.01, 0.004, 0.008, 0.006])  # enough steps for two lengths of graph
+_LOG_STARTS = np.array([0, 1, 4])
 
 
-def check_against_eager(engine: Engine, device: Device) -> None:
-    """Compare one step on made-up values. The engine's variables are left overwritten."""
-    job, rng = engine.job, np.random.default_rng(0)
+class _Trial:
+    """NumPy runs at most two members. On the device, the members take turns at being those."""
 
-    def noise(shape: tuple[int, ...], low: float, high: float) -> np.ndarray:
-        return (low + (high - low) * rng.random(shape, np.float32)).astype(job.dtype)
+    def __init__(self, parameters: Stacked, uses_blas: bool) -> None:
+        first = next(iter(parameters.values()))
+        self.rng, self._dtype = np.random.default_rng(0), first.dtype
+        self.members, self._turns = min(2, len(first)), np.arange(len(first)) % 2
+        may_be_tf32 = uses_blas and first.dtype == np.float32
+        self._tolerance = _TF32_TOLERANCE if may_be_tf32 else _TOLERANCE[first.dtype.name]
+        self.most_rows = max(16, _REFERENCE_WORK // sum(a[0].size for a in parameters.values()))
+        self.parameters = {
+            n: self.like(a, -1, 1) / a.shape[1] ** 0.5 for n, a in parameters.items()
+        }
 
-    # Not the job's own values, among which a layer of zeros would hide every gradient before it.
-    parameters = {n: noise(a.shape, -1, 1) / a.shape[1] ** 0.5 for n, a in job.parameters.items()}
-    state = {n: noise(a.shape, 0.25, 0.5) / a.shape[1] for n, a in job.state.items()}
-    y = noise((job.batch, job.targets), 0, 1).round()
-    arrays = noise((job.batch, job.inputs), -1, 1), y, noise((job.batch, 1), 0.5, 1)
-    block = Block(*(device.put(array) for array in arrays))
-    order = np.stack([rng.permutation(job.batch)[None] for _ in range(job.members)]).astype(
-        np.int32
-    )
-    keys = rng.integers(2**32, size=(job.members, 1), dtype=np.uint32)
+    def noise(self, shape: tuple[int, ...], low: float, high: float) -> Host:
+        return (low + (high - low) * self.rng.random(shape, np.float32)).astype(self._dtype)
 
-    eager = EagerEngine(replace(job, parameters=parameters, state=state), device)
-    start = parameters | state
-    engine.write(start)
-    sums = eager.gradients(block, order, keys)
-    _compare("the sum for", engine.gradients(block, order, keys), sums)
-    engine.adjust(sums, 0.5)
-    eager.adjust(sums, 0.5)
-    expected = eager.read(start)
-    _compare("the update of", engine.read(start), expected, start)
+    def like(self, array: Host, low: float, high: float) -> Host:
+        return self.noise((self.members, *array.shape[1:]), low, high)
 
+    def spread(self, values: Any) -> Any:
+        if isinstance(values, dict):
+            return {name: array[self._turns] for name, array in values.items()}
+        return values[self._turns]
+
+    def compare(self, what: str, found: Stacked, expected: Stacked, start: Any = None) -> None:
+        for name, values in expected.items():
+            change = self.spread(values - start[name] if start else values)
+            values = self.spread(values)
+            rounding = 100 * np.finfo(self._dtype).eps * (1 + np.linalg.norm(values))
+            error, size = np.linalg.norm(found[name] - values), np.linalg.norm(change)
+            if not error <= self._tolerance * size + rounding:
+                raise CompileError(
+                    f"The CUDA kernels disagree with NumPy on {what} {name}, by {error:.3g} in "
+                    f"{size:.3g}. Please report this, with the GPU's name."
+                )
+
+
+def check_engine(engine: Engine, device: Device, uses_blas: bool) -> None:
+    """The engine's variables are left overwritten."""
+    job, trial = engine.job, _Trial(engine.job.parameters, uses_blas)
+    noise, spread, rows = trial.noise, trial.spread, min(job.batch, trial.most_rows)
+    state = {name: trial.like(a, 0.25, 0.5) / a.shape[1] for name, a in job.state.items()}
+    eager = EagerEngine(replace(job, parameters=trial.parameters, state=state), CPU)
+    x, y = noise((job.batch, job.inputs), -1, 1), noise((job.batch, job.targets), 0, 1).round()
+    block = Block(x, y, noise((job.batch, 1), 0.5, 1) / rows)
+    on_device = Block(*map(device.put, block))
+    order = trial.rng.integers(job.batch, size=(trial.members, len(_RATES), job.batch), dtype="i4")
+    keys = trial.rng.integers(2**32, size=order.shape[:2], dtype=np.uint32)
+    start = trial.parameters | state
+    engine.write(spread(start))
+
+    sums = eager.gradients(block, order[:, :1], keys[:, :1])
+    found = engine.gradients(on_device, spread(order[:, :1]), spread(keys[:, :1]))
+    trial.compare("the sum for", found, sums)
+    eager.adjust(sums, _RATES[0])
+    engine.adjust(spread(sums), _RATES[0])
+
+    order[:, :, rows:] = order[:, 1::2, rows // 2 + 1 :] = ABSENT
+    totals = engine.run(on_device, spread(order), _RATES, spread(keys), _LOG_STARTS)
+    trial.compare("the logged", totals, eager.run(block, order, _RATES, keys, _LOG_STARTS))
     for name in job.updates:
-        for each in engine, eager:
-            each.write(start)
-            each.update(name, np.full(job.members, 0.5))
-        _compare(f"the {name} of", engine.read(start), eager.read(start), start)
+        eager.update(name, np.full(trial.members, 0.5))
+        engine.update(name, np.full(job.members, 0.5))
+    trial.compare("the update of", engine.read(start), eager.read(start), start)
     if job.evaluate:
-        _compare("the evaluated", engine.evaluate(block, order), eager.evaluate(block, order))
-
-    # Then the way that training takes steps, with its graph and its log.
-    engine.write(start)
-    totals = engine.run(block, order, np.array([0.5]), keys)
-    _compare("the logged", totals, {name: sums[name][:, 0] for name in totals})
+        totals = engine.evaluate(on_device, spread(order))
+        trial.compare("the evaluated", totals, eager.evaluate(block, order))
 
 
-def _compare(what: str, found: Stacked, expected: Stacked, start: Stacked | None = None) -> None:
-    for name, values in expected.items():
-        size = np.linalg.norm(values - start[name] if start else values)
-        rounding = 100 * np.finfo(values.dtype).eps * (1 + np.linalg.norm(values))
-        error = np.linalg.norm(found[name] - values)
-        if not error <= _TOLERANCE[values.dtype.name] * size + rounding:
-            raise CompileError(
-                f"The CUDA kernels disagree with the eager step on {what} {name}, by {error:.3g} "
-                f"in {size:.3g}. Please report this, with the GPU's name."
-            )
+def check_forward(
+    run: Callable[[Stacked, Host], Array],
+    forward: Forward,
+    parameters: Stacked,
+    shape: tuple[int, int],
+    uses_blas: bool,
+) -> None:
+    trial = _Trial(parameters, uses_blas)
+    x = trial.noise((min(shape[0] + 1, trial.most_rows), shape[1]), -1, 1)
+    members = [{n: a[m] for n, a in trial.parameters.items()} for m in range(trial.members)]
+    expected = np.stack([forward(own, x, CPU.xp) for own in members])
+    found = to_host(run(trial.spread(trial.parameters), x))
+    trial.compare("the", {"outputs": found}, {"outputs": expected})

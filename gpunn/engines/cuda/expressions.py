@@ -6,16 +6,6 @@ from collections.abc import Callable, Iterable
 from gpunn.engines.trace.fusion import Kernel
 from gpunn.engines.trace.ir import Node
 
-# `real` is the step's float type. NVRTC has no math.h, so the prelude stands in for it.
-PRELUDE = """\
-typedef {real} real;
-#define INFINITE ((real)__int_as_float(0x7f800000))
-#define NOT_A_NUMBER ((real)__int_as_float(0x7fc00000))
-// fmax and fmin would swallow a NaN, and with it the news that training has diverged.
-__device__ inline real maximum(real a, real b) {{ return a < b || b != b ? b : a; }}
-__device__ inline real minimum(real a, real b) {{ return a > b || b != b ? b : a; }}
-"""
-
 _TYPES = {"float": "real", "uint": "unsigned", "bool": "bool"}
 _OPERATORS = {
     "add": "+",

@@ -1,200 +1,137 @@
-"""A traced step as CUDA C source, with its launches and the layout of a member's memory.
-
-A launch costs more than a small kernel's work, so kernels that don't depend on each other share
-one, each with its own range of blocks. Members lie along the grid's second axis.
-"""
+"""A job as one CUDA module: its step, its evaluation and its updates."""
 
 import functools
-import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-from gpunn.engines.cuda.expressions import PRELUDE
-from gpunn.engines.cuda.tasks import THREADS, Task, blocks_for, write_task
+import numpy as np
+
+from gpunn.engines.cuda.call import CallFormat
+from gpunn.engines.cuda.levels import Level, levels_of, updates_in_place
+from gpunn.engines.cuda.memory import Layout
+from gpunn.engines.cuda.module import Launch, Module
+from gpunn.engines.cuda.tasks import THREADS, WARP, Task, each_element, on_one_thread
 from gpunn.engines.trace.capture import StepTrace
-from gpunn.engines.trace.fusion import Kernel, fuse, fuse_in_place
-from gpunn.engines.trace.ir import SCALAR, Node, Shape, name_of, product_sizes
+from gpunn.engines.trace.ir import SCALAR, Graph
 
-_ALIGNMENT = 64  # elements; at least the 256 bytes that cuBLAS likes
-_BLAS_WORK = 2**28  # multiply-adds; from here, cuBLAS should repay the loss of the graph
-_BLAS_DEPTH = 2**13  # our kernel does not split a long sum between blocks
-
-# The C parameters of each kind of launch. `cursor` holds each member's step within the call.
-PARAMETERS = {
-    "gather": "real* arena, const real* x, const real* y, const real* weight, const int* order, "
-    "const real* rates, const unsigned* keys, const int* cursor",
-    "compute": "real* arena",
-    "adjust": "real* arena, real* totals, int* cursor",
-}
-
-
-class Slot(NamedTuple):
-    offset: int
-    shape: Shape
-
-
-@dataclass(frozen=True)
-class Launch:
-    name: str
-    kind: str  # a key of PARAMETERS
-    blocks: int
-
-
-@dataclass(frozen=True)
-class BlasProduct:
-    left: Slot
-    right: Slot
-    out: Slot
-    transposed: tuple[bool, bool]
+_SHARED_BYTES = 48 * 2**10  # what a block may have on any GPU
 
 
 class Program:
-    """The order, keys and log of a call are laid out (steps, members, ...)."""
-
-    def __init__(self, trace: StepTrace, members: int) -> None:
-        self.trace, self._members, self._dtype = trace, members, trace.gradients.dtype
-        self._sources = [PRELUDE.format(real="float" if self._dtype == "float32" else "double")]
-        self.slots: dict[object, Slot] = {}
-        self.size = 0
-        kernels = fuse(trace.gradients)
-        self._place(trace.variables | trace.rows)
-        self._place({("copy", name): SCALAR for name in [*trace.scalars, "rate"]})
-        self._place({name_of(node): node.shape for kernel in kernels for node in kernel.stores})
-
-        self.gradients: list[Launch | BlasProduct] = [self._launch("gather", self._gather())]
-        for level in _levels(kernels):
-            self._add_level(level)
-        changes = [self._task(k, [*trace.scalars, "rate"]) for k in fuse_in_place(trace.adjust)]
-        self.adjust = self._launch("adjust", [*changes, self._log()])
+    def __init__(self, step: StepTrace, evaluation: StepTrace | None, members: int) -> None:
+        dtype = step.gradients.dtype
+        self.call = CallFormat(dtype, members, has_keys="key" in _inputs(step.gradients))
+        self.module = module = Module(dtype, members, "Call* call", self.call.declarations)
+        module.memory.place(step.variables | {("amount", name): SCALAR for name in step.updates})
+        self.training = Steps(step, module)
+        self.evaluation = evaluation and Steps(evaluation, module)
         self.updates = {
-            name: self._launch("compute", [self._task(k, ["rate"]) for k in fuse_in_place(graph)])
-            for name, graph in trace.updates.items()
+            name: module.add_tasks(
+                "compute", updates_in_place(graph, module.memory, {"rate": ("amount", name)})
+            )
+            for name, graph in step.updates.items()
         }
 
-    def source(self, size: int) -> str:
-        """For members whose memory lies `size` elements apart."""
-        return _indented("\n".join([f"#define MEMBER_SIZE {size}", *self._sources]))
 
-    @property
-    def uses_blas(self) -> bool:
-        return any(isinstance(launch, BlasProduct) for launch in self.gradients)
+class Steps:
+    """A step as launches, and `all_at_once` if a member is small enough for one block."""
 
-    @property
-    def launches(self) -> list[Launch]:
-        every = [*self.gradients, self.adjust, *self.updates.values()]
-        return [launch for launch in every if isinstance(launch, Launch)]
+    def __init__(self, trace: StepTrace, module: Module) -> None:
+        self.trace, self._module = trace, module
+        # Other tasks of `adjust` may be writing these, so it reads them from copies.
+        self._copies = {name: ("copy", name) for name in [*trace.scalars, "rate"]}
+        memory = module.memory
+        self._place_batch(memory)
+        gather = self._gather(memory, "const int cursor = call->cursors[member];")
+        self.gradients = [
+            module.add_tasks("gather", gather),
+            *module.add_levels(levels_of(trace.gradients, memory)),
+        ]
+        adjust = self._adjust(memory, "const int cursor = call->cursors[member]++;")
+        self.adjust = module.add_tasks("adjust", adjust)
+        self.all_at_once = self._in_one_block()
 
-    def _place(self, shapes: Mapping[Any, Shape]) -> None:
-        for key, shape in shapes.items():
-            self.slots[key] = Slot(self.size, shape)
-            self.size += blocks_for(shape[0] * shape[1], _ALIGNMENT) * _ALIGNMENT
+    def _place_batch(self, memory: Layout) -> None:
+        memory.place(self.trace.rows | dict.fromkeys(self._copies.values(), SCALAR))
 
-    def _array(self, key: object) -> str:
-        return f"(memory + {self.slots[key].offset})"
-
-    def _task(
-        self, kernel: Kernel, copied: Sequence[str] = (), *, head_is_stored: bool = False
-    ) -> Task:
-        def array(node: Node) -> str:
-            is_copied = node.op == "input" and node.detail in copied
-            return self._array(("copy", node.detail) if is_copied else name_of(node))
-
-        return write_task(kernel, array, self._dtype, self._members, head_is_stored=head_is_stored)
-
-    def _add_level(self, kernels: list[Kernel]) -> None:
-        tasks = []
-        for kernel in kernels:
-            head = kernel.head if kernel.head and self._suits_blas(kernel.head) else None
-            if head:
-                left, right, out = (self.slots[name_of(n)] for n in (*head.args, kernel.stores[0]))
-                self.gradients.append(BlasProduct(left, right, out, head.detail))
-            if not (head and kernel.is_bare):
-                tasks.append(self._task(kernel, head_is_stored=bool(head)))
-        if tasks:
-            self.gradients.append(self._launch("compute", tasks))
-
-    def _suits_blas(self, head: Node) -> bool:
-        if head.op != "matmul" or self._members > 1:  # cuBLAS would be a call for each member
-            return False
-        rows, columns, depth = product_sizes(head)
-        return rows * columns * depth >= _BLAS_WORK or depth >= _BLAS_DEPTH
-
-    def _launch(self, kind: str, tasks: list[Task]) -> Launch:
-        name = f"{kind}{len(self._sources)}"
-        ends = list(itertools.accumulate(task.blocks for task in tasks))
-        branches = " else ".join(
-            f"""if (blockIdx.x < {end}) {{
-                const int block = blockIdx.x - {end - task.blocks};{task.code}
-            }}"""
-            for task, end in zip(tasks, ends)
-        )
-        self._sources.append(f"""
-            extern "C" __global__ void __launch_bounds__({THREADS}) {name}({PARAMETERS[kind]}) {{
-                __shared__ real shared[{max(1, *(task.shared for task in tasks))}];
-                const int thread = threadIdx.x, member = blockIdx.y;
-                real* const memory = arena + (size_t)member * MEMBER_SIZE;
-                {branches}
-            }}""")
-        return Launch(name, kind, ends[-1])
-
-    def _gather(self) -> list[Task]:
+    def _gather(self, memory: Layout, find_cursor: str = "") -> list[Task]:
         """Copy in the batch, where an absent row is the first with no weight, and the scalars."""
-        trace, tasks = self.trace, []
-        step = f"((size_t)cursor[member] * {self._members} + member)"
+        trace, array, tasks = self.trace, memory.pointer, []
         for name in "x", "y", "weight":
-            batch, columns = trace.rows[name]
-            value = f"{name}[(size_t)picked * {columns} + index % {columns}]"
-            position = ""
+            value, position = f"call->{name}[picked * {trace.rows[name][1]} + column]", ""
             if name == "weight":
                 value = f"batch[row] < 0 ? 0 : {value}"
-                position = f"((unsigned*){self._array('position')})[row] = row;"
+                position = f"((unsigned*){array('position')})[row] = row;"
             code = f"""
-                const size_t index = (size_t)block * {THREADS} + thread;
-                if (index < {batch * columns}) {{
-                    const int* const batch = order + {step} * {batch};
-                    const int row = index / {columns};
-                    const int picked = batch[row] >= 0 ? batch[row] : batch[0] >= 0 ? batch[0] : 0;
-                    {self._array(name)}[index] = {value};
-                    {position}
-                }}"""
-            tasks.append(Task(blocks_for(batch * columns), code))
-        copies = [f"*{self._array(('copy', n))} = *{self._array(n)};" for n in trace.scalars]
-        copies.append(f"*{self._array(('copy', 'rate'))} = rates[cursor[member]];")
-        copies.append(f"*(unsigned*){self._array('key')} = keys[{step}];")
-        return [*tasks, _on_one_thread(copies)]
+                {find_cursor}
+                const int* const batch =
+                    call->order + member * call->member_stride + cursor * call->step_stride;
+                const size_t picked = batch[row] >= 0 ? batch[row] : max(batch[0], 0);
+                {array(name)}[index] = {value};
+                {position}"""
+            tasks.append(each_element(trace.rows[name], code))
+        lines = [find_cursor, f"*{array(('copy', 'rate'))} = call->step(cursor).rate;"]
+        lines += [f"*{array(('copy', name))} = *{array(name)};" for name in trace.scalars]
+        if "key" in _inputs(trace.gradients):
+            lines.append(f"*(unsigned*){array('key')} = call->step(cursor).keys[member];")
+        return [*tasks, on_one_thread(lines)]
 
-    def _log(self) -> Task:
-        totals = self.trace.totals
-        entry = f"((size_t)cursor[member] * {self._members} + member) * {len(totals)}"
-        lines = [f"totals[{entry} + {i}] = *{self._array(name)};" for i, name in enumerate(totals)]
-        return _on_one_thread([*lines, "cursor[member] += 1;"])
+    def _adjust(self, memory: Layout, find_cursor: str = "") -> list[Task]:
+        totals, members = self.trace.totals, self._module.memory.members
+        lines = [
+            find_cursor,
+            "const size_t entry = call->step(cursor).entry;",
+            "const bool goes_on = cursor && call->step(cursor - 1).entry == entry;",
+            f"double* const log = call->log + (entry * {members} + member) * {len(totals)};",
+        ]
+        lines += [
+            f"log[{index}] = (goes_on ? log[{index}] : 0) + *{memory.pointer(name)};"
+            for index, name in enumerate(totals)
+        ]
+        return [*updates_in_place(self.trace.adjust, memory, self._copies), on_one_thread(lines)]
+
+    def _in_one_block(self) -> Launch | None:
+        """The same tasks in turn, in shared memory, with a barrier for each launch."""
+        trace, memory = self.trace, Layout("shared", members=1, alignment=1)
+        used = _inputs(trace.gradients) | _inputs(trace.adjust) | trace.adjust.outputs.keys()
+        variables = {name: shape for name, shape in trace.variables.items() if name in used}
+        memory.place(variables)
+        self._place_batch(memory)
+        levels = levels_of(trace.gradients, memory, in_one_block=True)
+        if memory.size * np.dtype(self._module.dtype).itemsize > _SHARED_BYTES:
+            return None
+
+        def copy(name: str, source: Layout, target: Layout) -> str:
+            return f"""
+                for (int i = threadIdx.x; i < {memory.slots[name].size}; i += THREADS)
+                    {target.pointer(name)}[i] = {source.pointer(name)}[i];"""
+
+        levels = [[*self._gather(memory)], *levels, [*self._adjust(memory)]]
+        body = f"""
+            {"".join(copy(name, self._module.memory, memory) for name in variables)}
+            __syncthreads();
+            for (int cursor = 0, steps = call->steps; cursor < steps; ++cursor) {{
+                {"".join(map(_in_turn, levels))}
+            }}
+            {"".join(copy(name, memory, self._module.memory) for name in trace.adjust.outputs)}"""
+        return self._module.add_kernel("steps", 1, memory.size, body)
 
 
-def _on_one_thread(lines: list[str]) -> Task:
-    return Task(1, "\n".join(["", "if (thread == 0) {", *lines, "}"]))
+def _in_turn(level: Level) -> str:
+    """Each task starts at another warp, so that small ones run side by side."""
+    loops = [
+        f"""
+        #pragma unroll 1
+        for (int block = 0; block < {task.blocks}; ++block) {{
+            const int thread = (threadIdx.x + {index * WARP % THREADS}) % THREADS;
+            {task.code}
+        }}"""
+        for index, task in enumerate(level)
+        if isinstance(task, Task)
+    ]
+    return "".join(loops) + "\n__syncthreads();"
 
 
-def _levels(kernels: list[Kernel]) -> list[list[Kernel]]:
-    """Kernels grouped so that each needs only what earlier groups store."""
-    ready_after: dict[Node, int] = {}
-    levels: list[list[Kernel]] = []
-    for kernel in kernels:
-        level = max((ready_after.get(node, 0) for node in kernel.reads), default=0)
-        if level == len(levels):
-            levels.append([])
-        levels[level].append(kernel)
-        ready_after.update(dict.fromkeys(kernel.stores, level + 1))
-    return levels
-
-
-def _indented(source: str) -> str:
-    """Lay the pieces out by their braces, for whoever reads a compiler's error."""
-    lines, depth = [], 0
-    for line in filter(None, map(str.strip, source.splitlines())):
-        lines.append("    " * (depth - line.startswith("}")) + line)
-        depth += line.count("{") - line.count("}")
-    return "\n".join(lines) + "\n"
+def _inputs(graph: Graph) -> set[str]:
+    return {node.detail for node in graph.live() if node.op == "input"}
 
 
 generate = functools.lru_cache(maxsize=32)(Program)

@@ -1,0 +1,83 @@
+"""One module of CUDA C, as it is put together: its kernels, and the memory that they share.
+
+A launch costs more than a small task's work, so the tasks of a level share one, each with its own
+range of blocks. Members lie along the grid's second axis.
+"""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from importlib import resources
+
+from gpunn.engines.cuda.levels import BlasProduct, Level
+from gpunn.engines.cuda.memory import Layout
+from gpunn.engines.cuda.tasks import THREADS, Task
+from gpunn.errors import CompileError
+
+_MOST_MEMBERS = 2**16 - 1  # the length of that axis
+
+
+@dataclass(frozen=True)
+class Launch:
+    name: str
+    blocks: int
+
+
+class Module:
+    """Every kernel takes the memory, `arena`, and then `parameters`."""
+
+    def __init__(self, dtype: str, members: int, parameters: str, declarations: str = "") -> None:
+        if members > _MOST_MEMBERS:
+            raise CompileError(f"At most {_MOST_MEMBERS:,} members can be compiled for CUDA.")
+        self.dtype, self.memory = dtype, Layout("arena", members)
+        self._parameters, self._declarations = parameters, declarations
+        self.kernels: dict[str, str] = {}
+        self.uses_blas = False
+
+    @cached_property
+    def source(self) -> str:
+        real = "float" if self.dtype == "float32" else "double"
+        library = resources.files(__package__).joinpath("library.cuh").read_text()
+        own = _indented("\n".join([self._declarations, *self.kernels.values()]))
+        return f"typedef {real} real;\nconstexpr int THREADS = {THREADS};\n{library}\n{own}"
+
+    def add_levels(self, levels: Iterable[Level]) -> list[Launch | BlasProduct]:
+        launches: list[Launch | BlasProduct] = []
+        for level in levels:
+            products = [work for work in level if isinstance(work, BlasProduct)]
+            tasks = [work for work in level if isinstance(work, Task)]
+            launches += [*products, self.add_tasks("compute", tasks)] if tasks else products
+            self.uses_blas |= bool(products)
+        return launches
+
+    def add_tasks(self, kind: str, tasks: list[Task]) -> Launch:
+        ends = list(itertools.accumulate(task.blocks for task in tasks))
+        branches = " else ".join(
+            f"""if (blockIdx.x < {end}) {{
+                const int block = blockIdx.x - {end - task.blocks}, thread = threadIdx.x;
+                {task.code}
+            }}"""
+            for task, end in zip(tasks, ends)
+        )
+        return self.add_kernel(kind, ends[-1], max(task.shared for task in tasks), branches)
+
+    def add_kernel(self, kind: str, blocks: int, shared: int, body: str) -> Launch:
+        name = f"{kind}{len(self.kernels) + 1}"
+        self.kernels[name] = f"""
+            extern "C" __global__ void __launch_bounds__(THREADS)
+            {name}(real* arena, {self._parameters}) {{
+                __shared__ __align__(16) real shared[{max(1, shared)}];
+                const size_t member = blockIdx.y;
+                {body}
+            }}"""
+        return Launch(name, blocks)
+
+
+def _indented(source: str) -> str:
+    """Lay the pieces out by their braces, for whoever reads a compiler's error."""
+    lines, depth = [], 0
+    for line in filter(None, map(str.strip, source.splitlines())):
+        lines.append("    " * (depth - line.startswith("}")) + line)
+        depth += line.count("{") - line.count("}")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,64 @@
+"""NumPy in place of the routines that come as machine code: cuBLAS's product and Thrust's sort."""
+
+import ctypes
+import types
+
+import numpy as np
+
+_DTYPES = {0: np.dtype("float32"), 1: np.dtype("float64")}
+
+
+class Cublas(types.ModuleType):
+    CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_32F_PEDANTIC, CUBLAS_COMPUTE_32F_FAST_TF32 = 68, 69, 77
+    CUBLAS_COMPUTE_64F, CUBLAS_COMPUTE_64F_PEDANTIC = 70, 71
+    CUBLAS_GEMM_DEFAULT, CUBLAS_GEMM_DEFAULT_TENSOR_OP = -1, 99
+
+    def __init__(self, machine):
+        super().__init__("cublas")
+        self._machine = machine
+
+    def create(self):
+        return 1
+
+    def destroy(self, handle):
+        pass
+
+    def gemmEx(self, handle, turns_a, turns_b, m, n, k, alpha, *rest):
+        import cupy
+
+        a, b, out, compute = rest[0:3], rest[3:6], rest[7:10], rest[10]
+        stream = self._machine.stream(cupy.cuda.get_current_stream().ptr)
+        if stream.captured is not None:
+            raise NotImplementedError("calling cuBLAS API during stream capture is unsupported")
+        left = _matrix(*a, k, m).T if turns_a else _matrix(*a, m, k)
+        right = _matrix(*b, n, k).T if turns_b else _matrix(*b, k, n)
+        narrow = _as_tf32 if compute == self.CUBLAS_COMPUTE_32F_FAST_TF32 else np.asarray
+
+        @np.errstate(all="ignore")
+        def multiply():
+            _matrix(*out, m, n)[...] = narrow(left) @ narrow(right)
+
+        self._machine.counts["products"] += 1
+        stream.add(multiply)
+
+
+def argsort(machine, dtype, order, values, keys, shape, descending=False):
+    assert len(shape) == 1 and not descending
+    machine.deviceSynchronize()
+    _array(order, np.int64, shape[0])[:] = _array(values, dtype, shape[0]).argsort(kind="stable")
+
+
+def _array(address, dtype, size):
+    return np.frombuffer(
+        (ctypes.c_char * (size * np.dtype(dtype).itemsize)).from_address(address), dtype
+    )
+
+
+def _matrix(address, code, leading, rows, columns):
+    assert leading >= rows, "cuBLAS would refuse this leading dimension"
+    return _array(address, _DTYPES[code], leading * columns).reshape(columns, leading).T[:rows]
+
+
+def _as_tf32(matrix):
+    """With ten bits after the point, and not 23."""
+    return (matrix.view(np.uint32) & 0xFFFFE000).view(np.float32)
