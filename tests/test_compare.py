@@ -37,6 +37,16 @@ def test_a_result_that_differs_is_flagged_however_little_was_learned(rate, share
     assert "NO" in repr(comparison)
 
 
+def test_a_converged_job_that_stops_short_is_flagged(monkeypatch):
+    def train(X, y, **options):
+        epochs = min(options["epochs"], 1000 if options["engine"] == "eager" else 5000)
+        return gpunn.train(X, y, **options | {"epochs": epochs})
+
+    monkeypatch.setattr("gpunn.bench.compare.train", train)
+    comparison = gpunn.compare_devices(workload="classic", devices=["cpu"], repeats=1)
+    assert [timing.agrees for timing in comparison.timings] == [True, False]
+
+
 def test_one_repeat_has_no_spread():
     comparison = gpunn.compare_devices(*blobs(), **JOB | {"repeats": 1})
     assert comparison.timings[0].fastest is None and "%" not in repr(comparison)
@@ -66,7 +76,7 @@ def test_files_from_several_machines_make_one_table_and_plot(tmp_path):
         gpunn.compare_devices(*blobs(), machine=name, threads=threads, **job).to_json(path)
     merged = gpunn.load_timings(*paths[:3])
     names = ["=laptop$", "server", "server (2)"]
-    assert all(name in repr(merged) for name in names)
+    assert all(name in repr(merged) for name in names) and "yes" not in repr(merged)
     assert len(merged.plot(tmp_path / "plot.png").axes[0].get_yticklabels()) == 3
     merged.to_csv(tmp_path / "all.csv")
     rows = pd.read_csv(tmp_path / "all.csv")

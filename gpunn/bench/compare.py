@@ -1,6 +1,7 @@
 """`gpunn.compare_devices`."""
 
 import importlib.metadata
+import math
 import platform
 import statistics
 import time
@@ -26,6 +27,7 @@ T = TypeVar("T")
 
 # Rounding compounds over a long run, so predictions may differ by this share of what it learned.
 _AGREEMENT = 0.2
+_LOSS_ROUNDING = 1e-4  # of the first epoch's
 _COMPARED_ROWS = 1000
 _SETTLE_SECONDS = 0.15  # BLAS's threads spin for a while after the previous contender
 
@@ -137,10 +139,10 @@ def _timed(contenders: list[Timing], job: TimedJob, repeats: int) -> list[Timing
     return timings
 
 
-def _agreement(models: list[Model], job: TimedJob) -> list[bool]:
+def _agreement(models: list[Model], job: TimedJob) -> list[bool | None]:
     """Differences are measured against how far training moved the first model's predictions."""
     if len(models) < 2:
-        return [True] * len(models)
+        return [None] * len(models)
     rows = as_table(job.X).shape[0]
     sample = rows_of(job.X, slice(0, rows, rows // _COMPARED_ROWS + 1))
 
@@ -156,4 +158,11 @@ def _agreement(models: list[Model], job: TimedJob) -> list[bool]:
     untrained = predicted(train(job.X, job.y, **job.options | standstill))
     each = list(map(predicted, models))
     allowed = _AGREEMENT * np.linalg.norm(each[0] - untrained) + 1e-6 * np.linalg.norm(each[0])
-    return [bool(np.linalg.norm(own - each[0]) <= allowed) for own in each]
+    # Once a job has converged, all predictions are near each other, and only the loss tells.
+    losses = [min(model.history["loss"]) for model in models]
+    rounding = _LOSS_ROUNDING * abs(models[0].history["loss"][0])
+    return [
+        bool(np.linalg.norm(own - each[0]) <= allowed)
+        and math.isclose(loss, losses[0], rel_tol=_AGREEMENT, abs_tol=rounding)
+        for own, loss in zip(each, losses)
+    ]

@@ -12,6 +12,7 @@ from gpunn.figures import new_figure, save_figure
 from gpunn.files import write_atomically
 
 _NAMES = "machine", "device", "engine"
+_VERDICTS: dict[Any, str] = {True: "yes", False: "NO"}
 
 
 class Comparison(Results):
@@ -47,11 +48,12 @@ class Comparison(Results):
         from rich.table import Table
         from rich.text import Text
 
-        header, *rows = ([Text(printable(cell)) for cell in row] for row in self._cells())
+        # A terminal is too narrow for names, so the rows have the numbers of their footnotes.
+        cells = self._cells({name: str(n) for n, name in enumerate(self.machines, 1)})
+        header, *rows = ([Text(printable(cell)) for cell in row] for row in cells)
         table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
         for name in header:
-            justify: Any = "left" if name.plain in _NAMES else "right"
-            table.add_column(name, justify=justify, no_wrap=name.plain != "machine")
+            table.add_column(name, justify="left" if name.plain in _NAMES else "right")
         for row in rows:
             table.add_row(*row)
         job, *footnotes = (Text(printable(line)) for line in (self.job, *self._footnotes()))
@@ -68,12 +70,12 @@ class Comparison(Results):
         def line(tag: str, cells: list[str]) -> str:
             return "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
 
-        header, *rows = self._cells()
+        header, *rows = self._cells({name: name for name in self.machines})
         body = "".join(f"<tr>{line('td', row)}</tr>" for row in rows)
         table = f"<table><tr>{line('th', header)}</tr>{body}</table>"
         return line("p", [self.job]) + table + line("p", self._footnotes())
 
-    def _cells(self) -> list[list[str]]:
+    def _cells(self, labels: dict[str, str]) -> list[list[str]]:
         figures = ["first s", "warm s", "spread", "speed", "loss", "agrees"]
         rows = [[self.swept or "", *_NAMES, *figures]]
         for t in self.timings:
@@ -82,16 +84,20 @@ class Comparison(Results):
                 base = next(o.median for o in self.timings if o.value == t.value and o.median)
                 spread = t.slowest and t.fastest and f"{(t.slowest - t.fastest) / t.median:.0%}"
                 figures = [f"{t.first:.3g}", f"{t.median:.3g}", spread or "-"]
-                figures += [f"{base / t.median:.2f}x", f"{t.loss:.4g}", "yes" if t.agrees else "NO"]
-            rows.append([str(t.value), t.machine, t.device, t.engine, *figures])
+                figures += [
+                    f"{base / t.median:.2f}x",
+                    f"{t.loss:.4g}",
+                    _VERDICTS.get(t.agrees, "-"),
+                ]
+            rows.append([str(t.value), labels[t.machine], t.device, t.engine, *figures])
         is_shown = [bool(self.swept), len(self.machines) > 1]
         return [[cell for cell, shown in zip(row, is_shown) if shown] + row[2:] for row in rows]
 
     def _footnotes(self) -> list[str]:
         problems = [f"{self._place(t)}: {t.problem}" for t in self.timings if t.problem]
         machines = [
-            f"{name}: " + ", ".join(f"{what} {fact}" for what, fact in facts.items())
-            for name, facts in self.machines.items()
+            f"Machine {number}, {name}: " + ", ".join(map(" ".join, facts.items()))
+            for number, (name, facts) in enumerate(self.machines.items(), 1)
         ]
         return [*dict.fromkeys(problems), *machines]
 

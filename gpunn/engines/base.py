@@ -36,6 +36,7 @@ class Job:
     evaluate: Evaluate | None = None
     updates: Mapping[str, Update] = field(default_factory=dict)
     key: Hashable = None  # if set, equal keys promise equal functions, which are then traced once
+    is_sparse: bool = False  # a block's x is then a SciPy CSR matrix, on the CPU
 
     @property
     def members(self) -> int:

@@ -10,7 +10,7 @@ from gpunn.engines.eager import EagerEngine
 from gpunn.errors import CompileError, GpunnWarning, OutOfMemoryError
 
 ENGINES = ("auto", "eager", "compiled")
-_COMPILE_SECONDS = {"cpu": 0.25, "cuda": 0.7}
+_COMPILE_SECONDS = 0.25
 _GPU_START_SECONDS = 3.0  # importing CuPy, starting CUDA and compiling
 _CALL_SECONDS = 0.05  # Python looks up this often, for Ctrl-C, progress and divergence
 
@@ -22,6 +22,7 @@ class Cost:
     sizes: tuple[int, ...]
     batch: int
     members: int
+    cells: int = 0  # in a row, if the CPU can skip the other inputs
 
     @property
     def weights(self) -> int:
@@ -32,15 +33,19 @@ class Cost:
         if device != CPU:
             overhead = 8e-6 if engine == "compiled" else 4e-4 * self.members
             return layers * overhead + self.members * flops / 3e12
+        if self.cells:
+            flops -= 6 * (self.sizes[0] - self.cells) * self.sizes[1] * self.batch
         compiled = 1e-6 + flops / 1.2e11 + self.weights * 1e-9
         units = self.batch * sum(self.sizes[1:])
         extra = (layers + 1) * 6e-5 + self.weights * 5e-9 + units * 4e-9
         return self.members * (compiled + (extra if engine == "eager" else 0))
 
     def repays_compiling(self, steps: int, device: Device) -> bool:
+        if device != CPU:  # for an eager step, CuPy would compile dozens of kernels of its own
+            return True
         saved = steps * (self.seconds("eager", device) - self.seconds("compiled", device))
         share = 0.4 if len(self.sizes) == 2 else 1  # one layer has few kernels
-        return saved > share * _COMPILE_SECONDS["cpu" if device == CPU else "cuda"]
+        return saved > share * _COMPILE_SECONDS
 
     def repays_a_gpu(self, steps: int) -> bool:
         saved = steps * (self.seconds("compiled", CPU) - self.seconds("compiled", Device(0)))
@@ -53,7 +58,10 @@ class Cost:
 
     def require_memory(self, itemsize: int, device: Device) -> None:
         # A weight has its gradient, two moments and a few copies; a unit has z, a and d_z.
-        needed = self.members * itemsize * (10 * self.weights + 3 * self.batch * sum(self.sizes))
+        units = sum(self.sizes[1:]) + (
+            self.cells if self.cells and device == CPU else self.sizes[0]
+        )
+        needed = self.members * itemsize * (10 * self.weights + 3 * self.batch * units)
         for place in {device, CPU} if needed > 2**28 else ():
             if needed > (free := place.free_bytes()):
                 raise OutOfMemoryError(

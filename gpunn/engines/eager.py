@@ -71,9 +71,7 @@ class EagerEngine:
         for member, own in enumerate(order):
             picked = self._device.put(own[own != ABSENT])
             for start in range(0, max(1, len(picked)), size):
-                x, y, weight = (
-                    self._xp.take(a, picked[start : start + size], axis=0) for a in block
-                )
+                x, y, weight = self._take(block, picked[start : start + size])
                 with blas_threads(self._threads):
                     sums = self.job.evaluate(
                         self._variables[member], Rows(x, y, weight, None, None), self._xp
@@ -105,9 +103,12 @@ class EagerEngine:
         counts = np.count_nonzero(order != ABSENT, axis=1).tolist()
         order, keys = self._device.put(order), self._device.put(keys)
         for step, count in enumerate(counts):
-            picked = order[step, :count]
-            x, y, weight = (self._xp.take(array, picked, axis=0) for array in block)
+            x, y, weight = self._take(block, order[step, :count])
             yield Rows(x, y, weight, self._positions[:count], keys[None, step : step + 1])
+
+    def _take(self, block: Block, rows: Array) -> Block:
+        x = block.x[rows] if self.job.is_sparse else self._xp.take(block.x, rows, axis=0)
+        return Block(x, *(self._xp.take(array, rows, axis=0) for array in block[1:]))
 
     def _gradients(self, member: int, rows: Rows) -> Arrays:
         with blas_threads(self._threads):

@@ -12,7 +12,11 @@ _CPU_CELLS, _GPU_CELLS = 2**17, 2**25  # activations that an eager forward holds
 
 
 def choose_forward(
-    forward: Forward, members: list[dict[str, Host]], shape: tuple[int, int], device: Device
+    forward: Forward,
+    members: list[dict[str, Host]],
+    shape: tuple[int, int],
+    device: Device,
+    is_sparse: bool = False,
 ) -> Callable[[Array], Array]:
     """A function from rows on `device` to (members, rows, outputs), for `shape` inputs in all."""
     xp, (rows, inputs) = device.xp, shape
@@ -29,7 +33,7 @@ def choose_forward(
                 message = f"Predicting eagerly on {device}, which is slower: {error}"
                 warnings.warn(message, GpunnWarning, stacklevel=2)
         members = [{name: device.put(a) for name, a in own.items()} for own in members]
-    elif rows * len(members) * (units + 50) * 2e-9 > 0.1:
+    elif not is_sparse and rows * len(members) * (units + 50) * 2e-9 > 0.1:
         from gpunn.engines.cpu.forward import compile_forward
 
         one = compile_forward(forward, members[0], inputs, None) or one
@@ -40,6 +44,6 @@ def choose_forward(
 
 def _in_pieces(forward: Forward, device: Device, size: int, parameters: Arrays, x: Array) -> Array:
     xp = device.xp
-    if len(x) <= size:
+    if x.shape[0] <= size:
         return forward(parameters, x, xp)
-    return xp.concat([forward(parameters, x[i : i + size], xp) for i in range(0, len(x), size)])
+    return xp.concat([forward(parameters, x[i : i + size], xp) for i in range(0, x.shape[0], size)])

@@ -26,15 +26,25 @@ def map_outputs(
 ) -> Array:
     """Join what `finish` makes of the raw outputs, (members, rows, outputs), chunk by chunk."""
     rows, home = table.shape[0], device_of(table)
-    forward = choose_forward(network.outputs, members, (rows, encoding.width), device)
-    size = max(1, _CHUNK_CELLS // max(encoding.width, network.dense[-1].outputs * len(members)))
+    is_sparse = device == CPU and encoding.keeps_sparse(table)
+    forward = choose_forward(network.outputs, members, (rows, encoding.width), device, is_sparse)
+    size = max(
+        1,
+        _CHUNK_CELLS
+        // max(1 if is_sparse else encoding.width, network.dense[-1].outputs * len(members)),
+    )
     result: Any = None
     for start in range(0, max(1, rows), size):
-        x = device.put(encoding.rows(table, slice(start, start + size)))
+        part = slice(start, start + size)
+        x = (
+            encoding.sparse_rows(table, part)
+            if is_sparse
+            else device.put(encoding.rows(table, part))
+        )
         piece = finish(to_host(forward(x)) if home == CPU else forward(x))
         if rows <= size:
             return piece
         if result is None:
             result = device_of(piece).xp.empty((rows, *piece.shape[1:]), dtype=piece.dtype)
-        result[start : start + size] = piece
+        result[part] = piece
     return result

@@ -13,6 +13,7 @@ from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.errors import GpunnWarning, InputError
 from gpunn.interface import Array
+from gpunn.tables import sparse
 from gpunn.tables.columns import Column
 from gpunn.tables.frames import by_position, column_labels, is_frame
 from gpunn.tables.intake import Table, as_rows, as_table, place, take_rows
@@ -160,6 +161,33 @@ class Encoding:
             start += statistic.width
         return encoded
 
+    def keeps_sparse(self, table: Table) -> bool:
+        """Whether to use `sparse_rows`."""
+        if not (is_sparse(table) and sparse.is_mostly_zeros(table)) or self.statistics:
+            return False
+        return self.scaling is None or self.scaling.keeps_zeros
+
+    def sparse_rows(self, table: Table, rows: Host | slice) -> Any:
+        """As `rows`, in a CSR matrix."""
+        part = sparse.as_csr(
+            table if isinstance(rows, slice) and rows == slice(None) else table[rows]
+        )
+        self._check_cells(part, _locator(table, rows))
+        if self.scaling is None:
+            return part.astype(self.dtype, copy=False)
+        return sparse.scaled(part, self.scaling, self.dtype)
+
+    def _check_cells(self, part: Table, locate: CellPlace) -> None:
+        dtype = "float64" if self.scaling else self.dtype
+        with np.errstate(over="ignore"):
+            cells = part.data.astype(dtype, copy=False)
+        if (is_bad := np.isinf(cells) if self.scaling else ~np.isfinite(cells)).any():
+            cell = int(is_bad.argmax())
+            where = locate(
+                int(part.indptr.searchsorted(cell, "right")) - 1, int(part.indices[cell])
+            )
+            raise InputError(f"At {where}: {_fault(float(part.data[cell]), dtype)}")
+
     def chunks(self, table: Table, rows: int) -> Iterator[slice]:
         """Runs of rows that are quick to encode, with small temporaries."""
         # A frame costs Python time per column, and a GPU per launch, so they take more at once.
@@ -185,11 +213,17 @@ class Encoding:
             yield self._numbers(take_rows(table, part), _locator(table, part), allow_missing=True)
 
     def check_numbers(self, table: Table, rows: Host) -> None:
+        if is_sparse(table):
+            self._check_cells(table[rows], _locator(table, rows))
+            return
         for _ in self.numbers_of(table, rows):
             pass
 
     def check(self, table: Table) -> None:
         """Raise now whatever encoding some row would raise later."""
+        if is_sparse(table):
+            self._check_cells(table, _locator(table, slice(None)))
+            return
         for rows in self.chunks(table, table.shape[0]):
             self.rows(table, rows)
 

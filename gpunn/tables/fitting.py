@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import Host, device_of, to_host
 from gpunn.backend.ranks import Ranks
 from gpunn.errors import GpunnWarning, InputError
@@ -43,6 +44,7 @@ def fit_columns(
     """What each column holds, which is the same for every recipe that encodes."""
     ranks.require_same({"columns of X": (is_frame(table), table.shape[1], column_labels(table))})
     wanted = _sample_size(table) if prepares else 1000 if is_frame(table) else 1
+    wanted = 1 if is_sparse(table) else wanted  # it can hold nothing but numbers
     picked = _sample(table, rows, wanted, rng, ranks)
     sample, numbers = take_rows(table, picked), ranks.gather(picked)
     if ranks.size > 1:

@@ -121,6 +121,15 @@ class Scaling:
     def width(self) -> int:
         return sum(map(len, (self.centre, self.flagged, self.marked, self.ramped, self.tailed)))
 
+    @property
+    def keeps_zeros(self) -> bool:
+        return self.width == len(self.centre) + len(self.flagged) and not self.centre.any()
+
+    def apply_to_cells(self, cells: Host, columns: Host) -> Host:
+        """If it keeps zeros, the other cells can be scaled one by one."""
+        z = _scaled(cells, 0.0, self.factor[columns])
+        return np.asarray(_squashed(z) if self.squashes else z)
+
     def apply(self, numbers: Array, dtype: str) -> Array:
         device = device_of(numbers)
         xp = device.xp

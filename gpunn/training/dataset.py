@@ -6,6 +6,7 @@ import numpy as np
 
 from gpunn.backend.device import Host, device_of
 from gpunn.backend.ranks import Ranks
+from gpunn.tables import sparse
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.fit_statistics import Levels, Tally, many_levels, repeating_numbers
 from gpunn.tables.fitting import sample_numbers, with_rare_flags
@@ -96,6 +97,10 @@ def _scaled(data: Labelled, rows: Host, config: Config) -> tuple[Encoding, Level
     """The encoding with its scaling, and the columns that may get target statistics."""
     encoding, table, ranks = data.encoding, data.table, data.ranks
     rng, count = np.random.default_rng([config.seed, ranks.rank]), sum(ranks.gather(len(rows)))
+    if data.sparse_inputs:
+        encoding.check(table)
+        scaling = sparse.fit_scaling(table, rows, ranks, squashes=config.squashes_inputs)
+        return replace(encoding, scaling=scaling), {}
     sample = sample_numbers(encoding, table, rows, rng, ranks)
     scaling = Scaling.fit(sample, squashes=config.squashes_inputs)
     if len(sample) < count and not scaling.factor.all():

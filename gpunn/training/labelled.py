@@ -16,6 +16,7 @@ from gpunn.tables.fitting import check_usable, fit_columns, fit_targets, with_le
 from gpunn.tables.intake import Table, as_table, is_mapped, take_rows
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.repeats import Repeats, keys_of_groups
+from gpunn.tables.sparse import is_mostly_zeros
 from gpunn.tables.target_scale import spans_decades
 from gpunn.tables.targets import Targets
 from gpunn.training.config import Config
@@ -44,6 +45,7 @@ class Labelled:
     encoding: Encoding
     targets: Targets
     ranks: Ranks
+    sparse_inputs: int  # its number of columns if it is mostly zeros, or else 0
 
     @property
     def count(self) -> int:
@@ -55,7 +57,7 @@ class Labelled:
         return _labels(self.raw, self.targets)
 
     def resolve(self, given: Config) -> Config:
-        return resolve(given, self.targets, self.count)
+        return resolve(given, self.targets, self.count, self.sparse_inputs)
 
     def take(self, places: Host) -> "Labelled":
         """The kept rows at these places, which may repeat."""
@@ -92,7 +94,8 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
         raise InputError("Every row has a weight of zero, so there is nothing to train on.")
     groups = None if given.groups is None else keys_of_groups(given.groups, X, rows)[kept]
 
-    config = resolve(given, targets, sum(ranks.gather(len(kept))))
+    sparse_inputs = table.shape[1] if is_mostly_zeros(table, ranks) else 0
+    config = resolve(given, targets, sum(ranks.gather(len(kept))), sparse_inputs)
     others = targets.names or ()
     with device_of(table).current():
         if origin:
@@ -117,7 +120,7 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
                 targets, spans_decades=[i for i in targets.spans_decades if lowest[i] >= 0]
             )
     scaled = combined if config.sums_loss else relative
-    data = Labelled(table, raw, scaled, kept, groups, pair, encoding, targets, ranks)
+    data = Labelled(table, raw, scaled, kept, groups, pair, encoding, targets, ranks, sparse_inputs)
     if groups is None and (config.encodes or (config.validation and not pair)):
         with device_of(table).current():
             data = _with_repeats_found(data, weight, config)

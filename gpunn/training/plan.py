@@ -4,6 +4,8 @@ import os
 import platform
 from typing import Any
 
+import numpy as np
+
 from gpunn.backend.device import CPU, Device, device_of
 from gpunn.backend.selection import gpu_count, select
 from gpunn.engines.base import Job, Stacked
@@ -31,7 +33,11 @@ class Plan:
         self.batches = batches = Batches.of(max(map(len, data.training)), config.batch_size, ranks)
         self.validates = any(ranks.gather(len(data.held[0])))
         self.judged = AVERAGE if config.averaging < 1 else ""
-        self._cost = Cost(self.network.sizes, max(ranks.gather(batches.size)), config.members)
+        table, cells = data.examples.table, self.network.sizes[0]
+        if data.encoding.keeps_sparse(table):
+            cells = -(-table.nnz // table.shape[0])
+        batch, cells = np.max(ranks.gather((batches.size, cells)), axis=0).tolist()
+        self._cost = Cost(self.network.sizes, batch, config.members, cells)
         self.device, self.threads = self._choose_device()
         self._cost.require_memory(data.examples.y.itemsize, self.device)
         self.source, weight = Source(data.examples, self.device), data.examples.weight
@@ -62,6 +68,7 @@ class Plan:
             ending.evaluate if self.validates else None,
             {"keep_best": ending.keep_best} | ({"average": ending.average} if self.judged else {}),
             (self.step, ending) if are_ours else None,
+            self.source.is_sparse,
         )
         repays = self._cost.repays_compiling(config.epochs * self.batches.steps, device)
         engine = start_engine(job, config.engine, device, self.threads, repays)

@@ -13,6 +13,7 @@ from gpunn.tables.tasks import Task
 Values = dict[str, Any]
 _MOST_HELD = 50_000
 _VAST = 2_000_000  # rows; with more, each member's own row order takes too much memory
+_MANY_SPARSE_INPUTS, _SPARSE_WEIGHTS, _SPARSE_EPOCHS = 2000, 2**20, 30
 
 
 def plain(task: Task, rows: int) -> Values:
@@ -91,6 +92,24 @@ def linear(task: Task, rows: int) -> Values:
         "learning_rate": 0.02,
         "pilot_share": 0.25,
         "race_margin": 0.98,
+    }
+
+
+def for_sparse(values: Values, rows: int, inputs: int) -> Values:
+    """Changes for a great many inputs, nearly all 0. A step then costs what its optimizer does,
+    a pass over the first layer, however few its rows."""
+    if inputs < _MANY_SPARSE_INPUTS or not values.get("encodes"):
+        return {}
+    first = max(16, _SPARSE_WEIGHTS // inputs // 16 * 16)
+    hidden = [min(first, width) for width in values["hidden"][:1]] + list(values["hidden"][1:])
+    epochs = min(values["epochs"], _SPARSE_EPOCHS)
+    return {
+        "hidden": tuple(hidden),
+        # Own rates go by fan-in, and multipliers would only learn rare inputs by heart.
+        "layout": {"starts": values.get("layout", {}).get("starts", ("glorot", "glorot"))},
+        "batch_size": max(values["batch_size"], min(256, rows // 8)),
+        "epochs": epochs,
+        "averaging": min(1, values.get("averaging", 1) * values["epochs"] / epochs),
     }
 
 

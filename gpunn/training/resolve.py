@@ -10,20 +10,21 @@ from gpunn.network.losses import Loss
 from gpunn.network.schedules import Cosine, Cyclic
 from gpunn.tables.targets import Targets
 from gpunn.training.config import METRICS, OPTIONS, Config
-from gpunn.training.recipes import RACED, RECIPES, Values
+from gpunn.training.recipes import RACED, RECIPES, Values, for_sparse
 
 _FINE_TUNING_RATE = 0.3  # of the recipe's own
 _REHEARSAL_SHARE = 0.2  # held out by a run that only finds the best epoch
 _ROWS_TO_RECALIBRATE = 500  # fewer would only spoil the temperature that a model has
 
 
-def resolve(given: Config, targets: Targets, rows: int) -> Config:
+def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> Config:
     task, chosen = targets.task, {n: v for n in OPTIONS if (v := getattr(given, n)) is not None}
     if given.recipe == "auto":
         del chosen["recipe"]
     inherited = _inherited(given.start.fitted, chosen) if given.start else {}
     recipe = inherited.get("recipe") or chosen.get("recipe", RACED[0])
     usual: Values = RECIPES[recipe](task, rows) | {"recipe": recipe}
+    usual |= for_sparse(usual, rows, sparse_inputs)
     if given.hidden is not None or given.weights:  # whoever shapes a network wants that one
         usual["members"] = 1
     if given.start:

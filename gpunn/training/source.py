@@ -11,42 +11,48 @@ from gpunn.engines.base import ABSENT, Block
 from gpunn.engines.forward import choose_forward
 from gpunn.interface import Array
 from gpunn.network.network import Network
-from gpunn.tables.intake import is_mapped, take_rows
+from gpunn.tables.encoding import Encoding
+from gpunn.tables.intake import Table, is_mapped, take_rows
+from gpunn.tables.sparse import as_csr
 from gpunn.training.dataset import Examples
 
 BLOCK_BYTES = 2**25
 _LARGE_FILE_BYTES, _RUN_BYTES = 2**28, 2**15  # such a file is read in pieces of this size
 _SMALL_BYTES = 2**22  # less than a block, so holding it whole costs nothing
-_EXPANDED_BYTES = 2**28  # one-hot columns may swell a table to this, or else to twice its size
+_EXPANDED_BYTES = 2**28  # encoding may swell any table to this
 _HOST_WORK = 2**28  # multiply-adds; the host does fewer in less time than a GPU takes to compile
 
 
 class Source:
     """Encoded rows on `device`. Streaming them gives the same results as holding them."""
 
-    def __init__(self, examples: Examples, device: Device) -> None:
+    def __init__(self, examples: Examples, device: Device, is_sparse: bool | None = None) -> None:
+        """`is_sparse` says which kind of block an engine takes, if that is settled."""
         self.y, self.weight, self.device = examples.y, examples.weight, device
         self._table = table = device.beside(examples.table)
         is_large_file = is_mapped(table) and table.nbytes > _LARGE_FILE_BYTES
         self.run_length = max(1, _RUN_BYTES // table[0].nbytes) if is_large_file else 1
         self._encoding = encoding = examples.encoding
         row_bytes = (encoding.width + self.y.shape[1]) * self.y.itemsize
-        size = len(self.y) * row_bytes
+        size, keeps_sparse = len(self.y) * row_bytes, encoding.keeps_sparse(table)
+        self.is_sparse = keeps_sparse and device == CPU if is_sparse is None else is_sparse
         self._encoded: Array = None
-        if is_mapped(table) or is_sparse(table):
-            holds = size <= _SMALL_BYTES
-        else:
-            holds = size <= _EXPANDED_BYTES or encoding.width <= 2 * table.shape[1]
+        holds = size <= _room_to_hold(table, encoding)
         with device_of(table).current():
-            if holds:
+            if keeps_sparse:
+                self._encoded = encoding.sparse_rows(table, slice(None))
+            elif holds or self.is_sparse:
                 self._encoded = encoding.whole(table)
-            elif not is_sparse(table) or not np.isfinite(table.data).all():
+            else:
                 encoding.check(table)
 
         room = sys.maxsize if device == CPU else device.free_bytes() // 2
         self._resident: Block | None = None
-        if holds and (size <= room or device_of(table) == device):
-            self._resident = self._block(self._encoded, slice(None))
+        if self.is_sparse:
+            self._encoded = as_csr(self._encoded if keeps_sparse else to_host(self._encoded))
+            self._resident = Block(self._encoded, CPU.put(self.y), self.weights(slice(None)))
+        elif holds and (size <= room or device_of(table) == device):
+            self._resident = self._block(take_rows(self._encoded, slice(None)), slice(None))
         self.block_rows = max(1, min(BLOCK_BYTES, room // 2) // row_bytes)
 
     def steps_at_a_time(self, shape: tuple[int, ...]) -> int:
@@ -68,14 +74,15 @@ class Source:
     ) -> Iterator[tuple[Host, Host]]:
         """One member's raw outputs on the host, with their rows, a block at a time."""
         work = len(rows) * sum(array.size for array in parameters.values())
-        device = CPU if work < _HOST_WORK else self.device
-        forward = choose_forward(
-            network.outputs, [parameters], (len(rows), network.sizes[0]), device
-        )
-        size = max(1, min(self.block_rows, BLOCK_BYTES // 8 // network.sizes[-1]))
+        device = CPU if work < _HOST_WORK and device_of(self._table) == CPU else self.device
+        shape = len(rows), network.sizes[0]
+        forward = choose_forward(network.outputs, [parameters], shape, device, self.is_sparse)
+        size = max(1, BLOCK_BYTES // 8 // network.sizes[-1])
+        size = size if self.is_sparse else min(size, self.block_rows)
         for part in np.split(rows, range(size, len(rows), size)):
+            x = self._encoded[part] if self.is_sparse else device.put(self._inputs(part))
             with np.errstate(all="ignore"):
-                z = to_host(forward(device.put(self._inputs(part)))[0])
+                z = to_host(forward(x)[0])
             yield z, part
 
     def weights(self, rows: Host | slice) -> Host:
@@ -93,3 +100,12 @@ class Source:
 
     def _block(self, x: Array, rows: Host | slice) -> Block:
         return Block(*(self.device.put(a) for a in (x, self.y[rows], self.weights(rows))))
+
+
+def _room_to_hold(table: Table, encoding: Encoding) -> float:
+    """The bytes that all its encoded rows may take. With more, each epoch encodes them again."""
+    if is_mapped(table) or is_sparse(table):
+        return _SMALL_BYTES
+    if encoding.width <= 2 * table.shape[1]:
+        return np.inf
+    return max(_EXPANDED_BYTES, device_of(table).free_bytes() // 3)

@@ -52,7 +52,9 @@ class Validation:
     def __init__(self, plan: Plan, engine: Engine) -> None:
         config, data = plan.config, plan.data
         self._config, self._data, self._plan, self._engine = config, data, plan, engine
-        self._source = Source(data.pair, plan.device) if data.pair else plan.source
+        self._source = plan.source
+        if data.pair:
+            self._source = Source(data.pair, plan.device, plan.source.is_sparse)
         order = in_batches(data.held, plan.batches.size)
         steps = self._source.steps_at_a_time(order.shape)
         self._orders = np.split(order, range(steps, order.shape[1], steps), axis=1)

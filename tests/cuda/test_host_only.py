@@ -54,6 +54,14 @@ def test_an_epoch_stays_on_the_device_whatever_the_members_and_rows(machine):
     assert counts[4, 500]["overlapped bytes"] == 4 * 400 * 4  # the next epoch's row order
 
 
+def test_a_metric_on_the_host_leaves_device_rows_where_they_are(machine):
+    X, y = blobs(400, 50)
+    options = SMALL | {"hidden": 2, "epochs": 3, "validation": 0.25, "metric": "auc"}
+    counts, _ = counts_of_an_epoch(machine, backend.cupy().asarray(X), y, **options)
+    outputs, weights = 100 * 3 * 4, (51 * 2 + 3 * 3) * 4
+    assert counts["downloaded bytes"] < outputs + weights + 100
+
+
 def test_a_step_is_seven_launches_replayed_from_graphs(machine):
     options = COMPILED | {"hidden": 100, "batch_size": 200, "epochs": 3}
     counts, _ = counts_of_an_epoch(machine, *blobs(1000, 54, 7), **options)
@@ -65,7 +73,7 @@ def test_a_first_fit_compiles_few_modules_even_with_the_race(machine, monkeypatc
     monkeypatch.setattr("gpunn.training.recipes._epochs", lambda rows: 1)
     monkeypatch.setattr("gpunn.backend.selection._proven", set())
     backend.cupy().clear_memo()
-    model = gpunn.train(*blobs(60), device="cuda", engine="compiled")
+    model = gpunn.train(*blobs(60), device="cuda")
     assert model.device == "cuda:0" and 4 <= machine.counts["modules"] <= 5
 
 
@@ -165,7 +173,6 @@ def test_faulty_kernels_are_caught_before_they_train(pattern, replacement, sympt
     damage_kernels(monkeypatch, pattern, replacement)
     with pytest.raises(gpunn.CompileError, match=symptom):
         gpunn.train(*blobs(), **COMPILED)
-    monkeypatch.setitem(gpunn.engines.choose._COMPILE_SECONDS, "cuda", 0)
     with pytest.warns(gpunn.GpunnWarning, match=symptom):
         model = gpunn.train(*blobs(), **SMALL)
     assert (model.device, model.engine) == ("cuda:0", "eager")

@@ -142,7 +142,7 @@ def test_device_arrays_go_in_and_come_out(cupy):
     assert model.device == "cuda:0"
     assert_same_training(model, expected)
     for predictor in model, expected:
-        on_device = predictor.predict(cupy.asarray(X))
+        on_device = predictor.predict(cupy.asarray(X.T.copy()).T)
         assert isinstance(on_device, cupy.ndarray)
         np.testing.assert_allclose(on_device.get(), expected.predict(X))
 

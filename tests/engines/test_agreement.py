@@ -5,12 +5,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.sparse
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import gpunn
 from gpunn.engines.cpu import engine as cpu
-from gpunn.engines.cpu import jit
+from gpunn.engines.cpu import jit, products, split
 from gpunn.network.activations import ACTIVATIONS
 from gpunn.network.network import Network
 from gpunn.network.optimizers import OPTIMIZERS
@@ -18,12 +19,14 @@ from gpunn.network.schedules import SCHEDULES
 from tests.helpers import TARGET_KINDS, Snake, assert_same_training, blobs, flat, targets_for
 
 
-def assert_engines_agree(X, y, **options):
+def assert_engines_agree(X, y, *, may_tie=False, **options):
     eager, compiled = (
         gpunn.train(X, y, device="cpu", engine=engine, **options)
         for engine in ("eager", "compiled")
     )
     assert (eager.engine, compiled.engine, compiled.device) == ("eager", "compiled", "cpu")
+    for member in compiled.fitted.members + eager.fitted.members if may_tie else ():
+        member.history.pop("validation_error", None)  # rounding picks among equal probabilities
     assert_same_training(compiled, eager)
 
 
@@ -75,7 +78,7 @@ def test_compiled_equals_eager(dtype, lanes, options, kind, inputs, outputs, wei
     )
     with (
         mock.patch.object(jit, "host", lambda: processor),
-        mock.patch.object(cpu, "_SHARD_WORK", 1),
+        mock.patch.multiple(split, _SHARD_WORK=1, _SHARD_ROWS=8, _SUMMING_ROWS=1),
         # With so little learned, the temperatures tie. test_whole_recipe.py checks them.
         mock.patch.object(Network, "tempered", lambda self, parameters, temperature: parameters),
     ):
@@ -85,6 +88,7 @@ def test_compiled_equals_eager(dtype, lanes, options, kind, inputs, outputs, wei
             epochs=2,
             learning_rate=2e-4,
             dtype=dtype,
+            may_tie=dtype == "float32" and kind in ("classes", "smoothed"),
             sample_weight=rng.integers(3, size=101) if weighted else None,
             **options | task,
         )
@@ -117,14 +121,14 @@ def test_every_activation_in_large_steps(activation):
 def test_narrow_networks_put_rows_along_the_lanes(kind, options, vector_bytes, monkeypatch):
     processor = replace(jit.host(), vector_bytes=vector_bytes)
     monkeypatch.setattr(jit, "host", lambda: processor)
-    monkeypatch.setattr(cpu, "_SHARD_WORK", 1)
+    monkeypatch.setattr(split, "_SHARD_WORK", 1)
     rng = np.random.default_rng(0)
     y, task = targets_for(kind, 1300, 3, rng)
     with mock.patch.object(cpu, "compile_step", wraps=cpu.compile_step) as compile_step:
         assert_engines_agree(
             rng.normal(size=(1300, 1)), y, hidden=(3, 2), epochs=3, **options | task
         )
-    assert compile_step.call_args.args[1].style == "narrow"
+    assert compile_step.call_args.args[1].is_narrow
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -133,11 +137,72 @@ def test_a_large_batch_is_taken_in_passes_with_packed_panels(threads):
     assert_engines_agree(*blobs(1500, 200), recipe="plain", epochs=2, threads=threads, **options)
 
 
-def test_wide_layers_go_through_blas():
-    options = {"hidden": (770, 701), "batch_size": 259, "activation": "gelu", "dtype": "float64"}
-    with mock.patch.object(cpu.np, "matmul", wraps=np.matmul) as matmul:
-        assert_engines_agree(*blobs(400), epochs=2, dropout=0.1, members=2, threads=2, **options)
-    assert any("out" in call.kwargs for call in matmul.call_args_list)
+@pytest.fixture
+def splits(monkeypatch):
+    """Of each compiled step."""
+    seen, compile_step = [], cpu.compile_step
+    monkeypatch.setattr(cpu, "compile_step", lambda *a: seen.append(a[1]) or compile_step(*a))
+    return seen
+
+
+def pretend(monkeypatch, **facts):
+    processor = replace(jit.host(), **facts)
+    monkeypatch.setattr(jit, "host", lambda: processor)
+    monkeypatch.setattr(split, "_CREW_WORK", 1)
+
+
+@pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16), (64, 32)])
+def test_wide_layers_are_blocked_and_shared_with_the_same_bits(
+    vector_bytes, registers, splits, monkeypatch
+):
+    monkeypatch.setattr(products, "_BLOCK_DEPTH", 48)
+    options = {"hidden": (270, 101), "batch_size": 131, "dropout": 0.1, "dtype": "float64"}
+    options |= {"epochs": 2, "validation": 0.2}
+    X, y = blobs(400, 70)
+    pretend(monkeypatch, vector_bytes=vector_bytes, registers=registers, cache_bytes=2**16)
+    assert_engines_agree(X, y, threads=6, **options)
+    assert (splits[0].crew, splits[0].shards) == (6, 1)
+    shared, alone = (gpunn.train(X, y, engine="compiled", threads=n, **options) for n in (6, 1))
+    np.testing.assert_array_equal(flat(shared), flat(alone))
+
+
+@pytest.mark.parametrize("in_a_crew", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"recipe": "plain", "hidden": 270, "validation": 0.2},
+        {"recipe": "tabular", "hidden": (21, 5), "members": 2, "validation": 0.2},
+        {"recipe": "linear", "members": 1, "dtype": "float32"},
+    ],
+)
+def test_sparse_products_match_eager_and_dense_ones(options, in_a_crew, splits, monkeypatch):
+    if in_a_crew:
+        pretend(monkeypatch, cache_bytes=2**9)
+    monkeypatch.setattr(split, "_SHARD_WORK", 1)
+    X = scipy.sparse.random_array((300, 150), density=0.02, format="csr", rng=0)
+    assert (np.diff(X.indptr) == 0).any()
+    y, options = np.arange(300) % 3, {"dtype": "float64", "epochs": 3, "batch_size": 100} | options
+    with mock.patch.object(cpu, "trace_step", wraps=cpu.trace_step) as trace_step:
+        assert_engines_agree(X, y, threads=6, **options)
+    assert trace_step.call_args.args[0].is_sparse and splits[0].threads > 1
+    assert (splits[0].crew > 1) == in_a_crew
+    found = gpunn.train(X, y, engine="compiled", **options)
+    monkeypatch.setattr("gpunn.tables.encoding.Encoding.keeps_sparse", lambda *_: False)
+    assert_same_training(found, gpunn.train(X, y, engine="eager", **options))
+
+
+@pytest.mark.parametrize(
+    ("members", "threads", "team"), [(1, 128, 8), (3, 2, 1), (8, 7, 1), (8, 12, 2), (2, 3, 3)]
+)
+def test_threads_are_filled_but_shards_stay_worth_summing(members, threads, team, splits):
+    options = {"recipe": "plain", "hidden": (64, 64), "batch_size": 256, "dtype": "float64"}
+    with mock.patch.object(
+        cpu.ThreadPool, "run", autospec=True, side_effect=cpu.ThreadPool.run
+    ) as run:
+        assert_engines_agree(*blobs(2048), epochs=1, members=members, threads=threads, **options)
+    assert splits[0].threads == team
+    calls = len(run.call_args_list[0].args[1])
+    assert calls == 8 if threads == 128 else calls % threads == 0
 
 
 def test_the_same_bits_whatever_the_timing_and_wherever_calls_end(monkeypatch):

@@ -82,7 +82,7 @@ class Custom:
 def test_what_cannot_be_traced_is_named_and_auto_runs_it_eagerly(value, named, monkeypatch):
     with pytest.raises(gpunn.TraceError, match=named):
         gpunn.train(*blobs(), activation=Custom(value), engine="compiled", **QUICK)
-    monkeypatch.setitem(gpunn.engines.choose._COMPILE_SECONDS, "cpu", 0)
+    monkeypatch.setattr("gpunn.engines.choose._COMPILE_SECONDS", 0)
     with pytest.warns(gpunn.GpunnWarning, match=named):
         model = gpunn.train(*blobs(), activation=Custom(value), **QUICK)
     assert (model.engine, flat(model).dtype) == ("eager", np.float32)
@@ -99,7 +99,7 @@ def test_without_llvm_auto_warns_and_compiled_raises(monkeypatch):
         raise gpunn.CompileError("llvmlite cannot compile here")
 
     monkeypatch.setattr(jit, "host", refuse)
-    monkeypatch.setitem(gpunn.engines.choose._COMPILE_SECONDS, "cpu", 0)
+    monkeypatch.setattr("gpunn.engines.choose._COMPILE_SECONDS", 0)
     with pytest.warns(gpunn.GpunnWarning, match="llvmlite"):
         assert gpunn.train(*blobs(), **QUICK).engine == "eager"
     with pytest.raises(gpunn.CompileError):

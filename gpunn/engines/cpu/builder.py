@@ -6,7 +6,7 @@ import struct
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -47,6 +47,7 @@ class Index(NamedTuple):
 
 
 ZERO = Index()
+Range: TypeAlias = tuple[int | str, int | str]
 
 
 # Where each kernel's machine code is, for as long as some program uses that library.
@@ -174,6 +175,20 @@ class Function:
         self.do(f"br label %{after}")
         self.enter(after)
         self._known = known
+
+    @contextlib.contextmanager
+    def share(self, stop: int, step: int, part: str, parts: int) -> Iterator[Range]:
+        """One part's share of range(0, stop, step). What is written inside runs if it has any."""
+        if parts == 1:
+            yield 0, stop
+            return
+        steps = -(-stop // step)
+        first, last = (
+            self.integer("mul", self.integer("udiv", self.integer("mul", own, steps), parts), step)
+            for own in (part, self.integer("add", part, 1))
+        )
+        with self.when(self.integer("icmp slt", first, last)):
+            yield first, self.integer("smin", last, stop)
 
     # Integers and addresses
 

@@ -7,19 +7,19 @@ from dataclasses import dataclass, field
 from gpunn.engines.cpu.builder import ZERO, Function, Index, Module, Target
 from gpunn.engines.cpu.kernels import write_kernel
 from gpunn.engines.cpu.layout import Layout
-from gpunn.engines.cpu.products import workspace_shape
+from gpunn.engines.cpu.products import workspace_size
 from gpunn.engines.cpu.values import KernelBody
 from gpunn.engines.trace.fusion import Kernel
-from gpunn.engines.trace.ir import SCALAR, Node, Shape, name_of
+from gpunn.engines.trace.ir import Node, Shape, name_of
 
-EXTRA_PARAMETERS = ["ptr %workspace", "i1 %again"]  # of a kernel, after its buffers
+EXTRA_PARAMETERS = ["ptr %workspace", "i1 %again", "i64 %part"]  # of a kernel, after its buffers
 
 
 class KernelCaller:
     """Writes calls to kernels, and gives a place in memory to each array that they store."""
 
-    def __init__(self, target: Target, variables: dict[str, Shape]) -> None:
-        self.module, self.target = Module(target), target
+    def __init__(self, target: Target, variables: dict[str, Shape], crew: int = 1) -> None:
+        self.module, self.target, self.crew = Module(target), target, crew
         self.shared, self.private = Layout(target), Layout(target)
         for name, shape in variables.items():
             self.shared.place(name, shape)
@@ -30,8 +30,10 @@ class KernelCaller:
                 if name_of(node) not in self.shared.slots:
                     self.private.place(name_of(node), node.shape)
         heads = [kernel.head for kernel in kernels if kernel.head and kernel.head.op == "matmul"]
-        shapes = [workspace_shape(head, self.target) for head in heads]
-        self.private.place("workspace", max(shapes, default=SCALAR))
+        sizes = [
+            workspace_size(head, self.target) for head in heads if head.args[0].kind == "float"
+        ]
+        self.private.place("workspace", (self.crew, max(sizes, default=1)), spare_rows=0)
 
     def pointer(self, f: Function, key: object, row: Index = ZERO) -> str:
         """An array's row, in a function that has `%shared` and `%private` pointers."""
@@ -40,17 +42,18 @@ class KernelCaller:
         base = "%shared" if is_shared else "%private"
         return f.address(base, (row, slot.stride), (Index("0", slot.offset), 1))
 
-    def call(
-        self, f: Function, kernel: Kernel, *, again: str = "", head_is_stored: bool = False
-    ) -> None:
-        function = _written(_Alike(kernel.form, kernel), self.target, bool(again), head_is_stored)
+    def call(self, f: Function, kernel: Kernel, *, again: str = "") -> None:
+        function = _written(_Alike(kernel.form, kernel), self.target, bool(again), self.crew)
         self.module.declarations |= function.module.declarations
         self.invoke(f, function, kernel.buffers, again)
 
     def invoke(self, f: Function, function: Function, buffers: list[Node], again: str) -> None:
-        keys = [*map(name_of, buffers), "workspace"]
-        pointers = ", ".join(f"ptr {self.pointer(f, key)}" for key in keys)
-        f.do(f"call void @{self.module.define(function)}({pointers}, i1 {again or 0})")
+        """In a crew, `%task` says which part to do."""
+        part = "%task" if self.crew > 1 else "0"
+        pointers = [self.pointer(f, name_of(node)) for node in buffers]
+        pointers.append(self.pointer(f, "workspace", Index(part)))
+        arguments = ", ".join(f"ptr {pointer}" for pointer in pointers)
+        f.do(f"call void @{self.module.define(function)}({arguments}, i1 {again or 0}, i64 {part})")
 
 
 @dataclass(frozen=True)
@@ -62,9 +65,9 @@ class _Alike:
 
 
 @functools.lru_cache(maxsize=256)
-def _written(alike: _Alike, target: Target, accumulates: bool, head_is_stored: bool) -> Function:
+def _written(alike: _Alike, target: Target, accumulates: bool, crew: int) -> Function:
     """Writing a kernel's text takes about as long as compiling it."""
-    body = KernelBody(Module(target), alike.kernel, accumulates=accumulates)
-    write_kernel(body, head_is_stored=head_is_stored)
+    body = KernelBody(Module(target), alike.kernel, accumulates=accumulates, crew=crew)
+    write_kernel(body)
     body.f.parameters += EXTRA_PARAMETERS
     return body.f

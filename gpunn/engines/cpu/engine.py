@@ -1,4 +1,4 @@
-"""The compiled CPU engine: chooses how to split a batch, owns the memory and makes the calls."""
+"""The compiled CPU engine: owns the memory and makes the calls."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -11,17 +11,14 @@ from gpunn.engines.cpu import jit
 from gpunn.engines.cpu.builder import Target
 from gpunn.engines.cpu.gather import Call
 from gpunn.engines.cpu.layout import aligned_zeros
-from gpunn.engines.cpu.program import BlasProduct, Program, Split, compile_step
+from gpunn.engines.cpu.program import Program, compile_step
 from gpunn.engines.cpu.runtime import COUNTER_SPACING, yield_address
-from gpunn.engines.threads import ThreadPool, blas_threads, default_threads
+from gpunn.engines.cpu.split import choose_split, turns
+from gpunn.engines.threads import ThreadPool, default_threads
 from gpunn.engines.trace.capture import SUM, trace_evaluation, trace_step
+from gpunn.interface import Array
 
-_PASS_ROWS = 256  # more at a time would push the activations out of the cache
-_SHARD_ROWS = 16  # with fewer, summing a shard's gradient costs as much as computing it
-_SHARD_WORK = 80_000  # multiply-adds in feedforward; with fewer, threads mostly wait
-_NARROW_SIZE = 160  # parameters; so few can be unrolled, with rows along the lanes
-_WIDE_BYTES = 4 * 2**20  # a matrix this large needs BLAS's blocking...
-_WIDE_BATCH = 256  # ...given rows enough to repay it
+_LITTLE_WORK = 2**17  # parameters; too few to wake a thread for
 
 
 def host_target(itemsize: int) -> Target:
@@ -29,31 +26,14 @@ def host_target(itemsize: int) -> Target:
     return Target(processor, itemsize, processor.vector_bytes // itemsize)
 
 
-def is_wide(matrices: Iterable[Host]) -> bool:
-    return any(matrix.nbytes >= _WIDE_BYTES for matrix in matrices)
-
-
-def choose_split(job: Job, threads: int, lanes: int) -> Split:
-    batch = job.batch
-    if batch > _WIDE_BATCH and is_wide(array[0] for array in job.parameters.values()):
-        return Split(batch, shards=1, passes=1, rows=batch, style="blas")
-    limits = threads // job.members, batch // _SHARD_ROWS, batch * job.size // _SHARD_WORK
-    shards = max(1, min(limits))
-    passes = -(-batch // (shards * _PASS_ROWS))
-    rows = -(-batch // (shards * passes))
-    if job.size <= min(_NARROW_SIZE, 2 * rows):  # each parameter costs a sum across lanes
-        return Split(batch, shards, passes, -(-rows // lanes) * lanes, "narrow")
-    return Split(batch, shards, passes, rows, "tiled")
-
-
 class CpuEngine:
     name = "compiled"
 
     def __init__(self, job: Job, threads: int | None) -> None:
-        self.job, self._blas_threads = job, threads
+        self.job = job
         self._pool = ThreadPool(threads or default_threads())
         target = host_target(job.dtype.itemsize)
-        self._split = choose_split(job, self._pool.threads, target.lanes)
+        self._split = choose_split(job, self._pool.threads, target)
         self._program = compile_step(trace_step(job, self._split.rows), self._split, target)
         self._evaluation = self._program
         if job.evaluate:
@@ -64,6 +44,7 @@ class CpuEngine:
         self._addresses = _addresses(self._memory)
         self._yield = yield_address()
         self._views: dict[tuple[object, int], Host] = {}
+        self._sparse: tuple[object, list[Host]] = None, []  # the latest such x, and its arrays
         self.write(job.parameters | job.state)
 
     def run(
@@ -84,36 +65,34 @@ class CpuEngine:
 
     def update(self, name: str, amounts: Host) -> None:
         self._view(("copy", "rate"))[:, 0, 0] = amounts
-        for memory in self._addresses:  # too little work to wake a thread for
-            for shard in range(self._split.shards):
-                self._program.updates[name](memory, 0, 0, shard)
+        tasks = self._tasks(self._program.updates[name], [0] * self.job.members)
+        if self.job.size * self.job.members > _LITTLE_WORK:
+            self._pool.run(tasks)
+        else:
+            for task in tasks:
+                task()
 
     def _run(
         self, program: Program, block: Block, order: Host, rates: Host, keys: Host
     ) -> dict[str, Host]:
         calls, log, _alive = self._prepare(program, block, order, rates, keys)
-        steps, shards, work = len(rates), self._split.shards, program.work
-        if work is None:
-            for member, call in enumerate(_addresses(calls)):
-                for step in range(steps):
-                    self._launch(program, member, call, step, 0)
-                    program.adjust(self._addresses[member], call, step, 0)
-        else:
-            counters = np.zeros((len(calls), (shards + 1) * COUNTER_SPACING), np.int64)
-            members = zip(self._addresses, _addresses(calls), _addresses(counters))
-            self._pool.run(
-                [
-                    partial(work, memory, call, steps, counter, thread, self._yield)
-                    for memory, call, counter in members
-                    for thread in range(shards)
-                ]
-            )
+        team = self._split.threads
+        counters = np.zeros((len(calls), (team + 1) * COUNTER_SPACING), np.int64)
+        members = list(zip(self._addresses, _addresses(calls), _addresses(counters)))
+        self._pool.run(
+            [
+                partial(program.work, memory, call, *steps, counter, thread, self._yield)
+                for steps in turns(len(rates), len(calls), self._pool.threads // team)
+                for memory, call, counter in members
+                for thread in range(team)
+            ]
+        )
         return {name.removeprefix(SUM): log[..., i] for i, name in enumerate(program.trace.totals)}
 
     def gradients(self, block: Block, order: Host, keys: Host) -> Stacked:
         calls, _log, _alive = self._prepare(self._program, block, order, np.zeros(1), keys)
-        launch = partial(self._launch, self._program)
-        self._each_shard(calls, lambda member, call, shard: launch(member, call, 0, shard))
+        for phase in self._program.gradients:
+            self._pool.run(self._tasks(phase, _addresses(calls)))
         sums = {name: self._view(name).copy() for name in self._program.trace.sums}
         for shard in range(1, self._split.shards):
             for name, total in sums.items():
@@ -128,8 +107,7 @@ class CpuEngine:
         log = np.empty((self.job.members, len(self._program.trace.totals)), self.job.dtype)
         calls = np.zeros((self.job.members, len(Call._fields)), np.int64)
         calls[:, Call._fields.index("log")] = _addresses(log)
-        adjust, memory = self._program.adjust, self._addresses
-        self._each_shard(calls, lambda member, call, shard: adjust(memory[member], call, 0, shard))
+        self._pool.run(self._tasks(self._program.adjust, _addresses(calls)))
 
     def read(self, names: Iterable[str]) -> Stacked:
         return {name: self._view(name).copy() for name in names}
@@ -151,33 +129,27 @@ class CpuEngine:
         if order.strides[2] != order.itemsize:
             order = np.ascontiguousarray(order)
         log = np.empty((*keys.shape, len(program.trace.totals)), self.job.dtype)
-        x, y, weight = (array.ctypes.data for array in block)
+        x = self._as_csr(block.x) if self.job.is_sparse else [block.x] * 3
+        rows = [array.ctypes.data for array in (*x, block.y, block.weight)]
         stride = order.strides[1] // order.itemsize
         calls = [
-            Call(x, y, weight, own_order, stride, rates.ctypes.data, own_keys, own_log)
+            Call._make([*rows, own_order, stride, rates.ctypes.data, own_keys, own_log])
             for own_order, own_keys, own_log in zip(*map(_addresses, (order, keys, log)))
         ]
         return np.array(calls, np.int64), log, (order, rates, keys)
 
-    def _each_shard(self, calls: Host, task: Callable[[int, int, int], None]) -> None:
-        tasks = [
-            partial(task, member, call, shard)
-            for member, call in enumerate(_addresses(calls))
-            for shard in range(self._split.shards)
-        ]
-        self._pool.run(tasks)
+    def _as_csr(self, x: Array) -> list[Host]:
+        if self._sparse[0] is not x:
+            arrays = (x.data, self.job.dtype), (x.indices, np.int32), (x.indptr, np.int64)
+            self._sparse = x, [np.ascontiguousarray(*array) for array in arrays]
+        return self._sparse[1]
 
-    @np.errstate(all="ignore")
-    def _launch(self, program: Program, member: int, call: int, step: int, shard: int) -> None:
-        """Compute one shard's gradients from Python, with BLAS between any fused kernels."""
-        for launch in program.launches:
-            if isinstance(launch, BlasProduct):
-                left, right, out = (slot.view(self._memory[member]) for slot in launch[:3])
-                left, right = (m.T if t else m for m, t in zip((left, right), launch.transposed))
-                with blas_threads(self._blas_threads):
-                    np.matmul(left, right, out=out)
-            else:
-                launch(self._addresses[member], call, step, shard)
+    def _tasks(self, function: Callable[..., None], calls: list[int]) -> list[Callable[[], None]]:
+        return [
+            partial(function, memory, call, 0, task)
+            for memory, call in zip(self._addresses, calls)
+            for task in range(self._split.threads)
+        ]
 
 
 def _addresses(array: Host) -> list[int]:

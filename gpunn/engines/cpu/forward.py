@@ -7,7 +7,7 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.engines.cpu.builder import Function, Index, Target
 from gpunn.engines.cpu.caller import KernelCaller
-from gpunn.engines.cpu.engine import host_target, is_wide
+from gpunn.engines.cpu.engine import host_target
 from gpunn.engines.cpu.layout import aligned_zeros
 from gpunn.engines.cpu.runtime import copy_row, flushing_denormals
 from gpunn.engines.threads import ThreadPool, default_threads
@@ -17,6 +17,7 @@ from gpunn.errors import CompileError
 from gpunn.interface import Arrays, Forward
 
 _TILE_ROWS = 120  # a multiple of every tile height that products prefer
+_WIDE_BYTES = 2**22  # packing such a matrix again for so few rows would not repay
 
 
 class _Program:
@@ -86,7 +87,7 @@ def compile_forward(
     forward: Forward, parameters: Arrays, inputs: int, threads: int | None
 ) -> CompiledForward | None:
     """None where the eager function is the better one, or the only one."""
-    if is_wide(parameters.values()):
+    if any(matrix.nbytes >= _WIDE_BYTES for matrix in parameters.values()):
         return None
     try:
         return CompiledForward(forward, parameters, inputs, threads)

@@ -6,7 +6,8 @@ from gpunn.engines.cpu.builder import ZERO, Function, Index
 from gpunn.engines.cpu.caller import KernelCaller
 from gpunn.engines.cpu.layout import CACHE_LINE
 from gpunn.engines.cpu.runtime import copy_row, prefetch
-from gpunn.engines.trace.ir import Shape
+from gpunn.engines.cpu.sparse import write_record
+from gpunn.engines.trace.capture import StepTrace
 
 _PREFETCH_BYTES = 2048  # how far ahead of the row being copied
 
@@ -15,6 +16,8 @@ class Call(NamedTuple):
     """What one native call works on: addresses, as int64s in memory."""
 
     x: int
+    columns: int  # these two are for a sparse x, as in CSR
+    starts: int
     y: int
     weight: int
     order: int
@@ -32,15 +35,15 @@ def call_field(f: Function, name: str, kind: str = "ptr") -> str:
 def write_gather(
     f: Function,
     caller: KernelCaller,
-    shapes: dict[str, Shape],
+    trace: StepTrace,
     batch: int,
     part: str,
     *,
     transposed: bool,
 ) -> None:
     """Copy in one part of the batch. An absent row is the batch's first, with no weight."""
-    real, (rows, inputs) = f.target.real, shapes["x"]
-    sources = {name: call_field(f, name) for name in ("x", "y", "weight")}
+    real, shapes, (rows, inputs) = f.target.real, trace.rows, trace.rows["x"]
+    sources = {name: call_field(f, name) for name in ("x", "columns", "starts", "y", "weight")}
     start = f.integer("mul", "%step", call_field(f, "order_stride", "i64"))
     order = f.address(call_field(f, "order"), (Index(start), 1), element="i32")
     rows_ahead = -(-_PREFETCH_BYTES // max(CACHE_LINE, inputs * f.target.itemsize))
@@ -63,7 +66,9 @@ def write_gather(
         present = f.get(f"and i1 {listed[0]}, {listed[1]}")
         picked = Index(f.get(f"select i1 {present}, i64 {number}, i64 {stand_in}"))
         upcoming = Index(f.integer("smax", entry(f.integer("add", position, rows_ahead)), 0))
-        for name in "x", "y":
+        if trace.is_sparse:
+            write_record(f, caller.pointer(f, "x", row), picked, list(sources.values())[:3])
+        for name in ["y"] if trace.is_sparse else ["x", "y"]:
             columns = shapes[name][1]
             source, ahead = (f.address(sources[name], (i, columns)) for i in (picked, upcoming))
             if not transposed:
@@ -78,4 +83,5 @@ def write_gather(
         put("position", row, f.get(f"trunc i64 {position} to i32"), "i32")
 
     stand_in = f.integer("smax", entry("0"), 0)
-    f.loop(0, rows, 1, gather_row)
+    with f.share(rows, 1, "%task", caller.crew) as own:
+        f.loop(*own, 1, gather_row)

@@ -6,10 +6,13 @@ import platform
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from gpunn.backend.selection import environment_flag
 from gpunn.errors import CompileError
+
+_USUAL_CACHE_BYTES, _MOST_CACHE_BYTES = 2**19, 2**21
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Processor:
     vector_bytes: int
     registers: int
     is_x86: bool
+    cache_bytes: int  # of a core's second level
 
 
 @functools.cache
@@ -48,7 +52,16 @@ def _host(allow_avx512: bool) -> Processor:
     vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
     registers = 16 if is_x86 and vector_bytes < 64 else 32
     name = _llvm().get_host_cpu_name()
-    return Processor(name, features.flatten(), vector_bytes, registers, is_x86)
+    return Processor(name, features.flatten(), vector_bytes, registers, is_x86, _cache_bytes())
+
+
+def _cache_bytes() -> int:
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        # A very large one is shared between cores.
+        return min(int(size.strip().removesuffix("K")) * 1024, _MOST_CACHE_BYTES)
+    except (OSError, ValueError):
+        return _USUAL_CACHE_BYTES
 
 
 class Library:

@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 from gpunn.engines.cpu.builder import ZERO, Function, Index
 from gpunn.engines.cpu.products import write_product
+from gpunn.engines.cpu.sparse import write_sparse_product
 from gpunn.engines.cpu.values import INTERLEAVED, KernelBody
 from gpunn.engines.trace.capture import SUM
 from gpunn.engines.trace.ir import SCALAR, Node
@@ -14,16 +15,17 @@ _SHORT_ROW = 4  # vectors; such a row is unrolled, so that its passes share thei
 _CHAINS = 8  # independent sums in flight, enough to hide an addition's latency
 
 
-def write_kernel(body: KernelBody, *, head_is_stored: bool = False) -> None:
-    """`head_is_stored` says that BLAS has left the product in the kernel's first store."""
+def write_kernel(body: KernelBody) -> None:
     head = body.kernel.head
     body.hoist_scalars()
     rows, columns = body.kernel.shape
     if head is None and (vectors := body.f.target.vectors(columns)) <= _SHORT_ROW:
         together = min(rows, max(1, INTERLEAVED // vectors))
-        body.f.loop(0, rows, together, partial(_write_short_rows, body, together))
-    elif head is None or head_is_stored:
-        body.f.loop(0, rows, 1, partial(_write_row, body))
+        body.share_out(rows, together, partial(_write_short_rows, body, together))
+    elif head is None:
+        body.share_out(rows, 1, partial(_write_row, body))
+    elif head.args[0].kind == "sparse":
+        write_sparse_product(body, head)
     elif head.op == "matmul":
         write_product(body, head)
     else:
@@ -72,14 +74,8 @@ def _write_row(body: KernelBody, row: Index) -> None:
     for reduction in kernel.reductions:
         body.give(reduction, row, ZERO, _reduce_row(body, reduction, row))
     wide = [node for node in kernel.stores if node.shape[1] == columns]
-
-    def store(column: Index) -> None:
-        if kernel.head:
-            body.give(kernel.head, row, column, body.load(kernel.stores[0], row, column))
-        body.store(wide, row, column)
-
     if wide:
-        f.loop(0, columns, f.target.lanes, store)
+        f.loop(0, columns, f.target.lanes, partial(body.store, wide, row))
     body.store([node for node in kernel.stores if node not in wide], row, ZERO)
 
 
@@ -141,6 +137,8 @@ def _write_column_sum(body: KernelBody, head: Node) -> None:
             body.store(body.kernel.stores, ZERO, column.plus(j * lanes))
 
     edge = vectors - vectors % _CHAINS
-    f.loop(0, edge * lanes, _CHAINS * lanes, partial(strip, _CHAINS))
+    if edge:
+        body.share_out(edge * lanes, _CHAINS * lanes, partial(strip, _CHAINS))
     if vectors > edge:
-        strip(vectors - edge, Index("0", edge * lanes))
+        with body.own_share(1, 1):
+            strip(vectors - edge, Index("0", edge * lanes))

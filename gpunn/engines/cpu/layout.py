@@ -42,12 +42,12 @@ class Layout:
         self.size = 0
         self._target = target
 
-    def place(self, key: object, shape: Shape) -> Slot:
+    def place(self, key: object, shape: Shape, spare_rows: int = SPARE_ROWS) -> Slot:
         if key not in self.slots:
             stride = row_stride(shape[1], self._target)
             self.slots[key] = Slot(self.size, shape, stride)
             line = CACHE_LINE // self._target.itemsize
-            self.size += -(-(shape[0] + SPARE_ROWS) * stride // line) * line
+            self.size += -(-(shape[0] + spare_rows) * stride // line) * line
         return self.slots[key]
 
 

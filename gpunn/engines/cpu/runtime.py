@@ -10,6 +10,7 @@ from gpunn.engines.cpu.layout import CACHE_LINE
 
 _FLUSH_TO_ZERO = 0x8040  # MXCSR's bits for denormal results and denormal operands
 _SPINS_BEFORE_YIELDING = 200
+_COUNTERS = "inttoptr i64 %counters to ptr"
 COUNTER_SPACING = 2 * CACHE_LINE // 8  # in int64s; neighbouring lines are fetched in pairs
 
 
@@ -36,8 +37,9 @@ def flushing_denormals(f: Function) -> Iterator[None]:
     f.intrinsic("x86.sse.ldmxcsr", "void", ("ptr", theirs))
 
 
-def prefetch(f: Function, address: str) -> None:
-    f.intrinsic("prefetch.p0", "void", ("ptr", address), ("i32", 0), ("i32", 3), ("i32", 1))
+def prefetch(f: Function, address: str, level: int = 1) -> None:
+    locality = ("i32", 4 - level)
+    f.intrinsic("prefetch.p0", "void", ("ptr", address), ("i32", 0), locality, ("i32", 1))
 
 
 def copy_row(f: Function, source: str, destination: str, columns: int, upcoming: str = "") -> None:
@@ -57,52 +59,67 @@ def copy_row(f: Function, source: str, destination: str, columns: int, upcoming:
         copy(columns - whole, Index("0", whole))
 
 
-def write_worker(module: Module, shards: int) -> None:
-    """Define `work`, which any number of threads may call to take `steps` steps together.
+def write_worker(module: Module, phases: list[str], tasks: int) -> None:
+    """Define `work`, which any number of threads may call to take some steps together.
 
-    Each step has two phases, `gradients` and `adjust`, of one task per shard. A thread claims
-    its own shard's task and then any that are left, so a thread that is late or descheduled
-    between tasks holds nobody up. Which thread runs a task never changes its result.
+    Each phase of a step is `tasks` calls of one function. A thread claims its own task and then
+    any that are left, so a thread that is late or descheduled between tasks holds nobody up.
+    Which thread runs a task never changes its result.
+
+    Counter 0 counts finished tasks; counter 1 + t holds task t's next unclaimed phase.
     """
-    names = ("memory", "call", "steps", "counters", "thread", "yield")
-    f = Function(module, *(f"i64 %{name}" for name in names))
+    names = ("memory", "call", "first", "last", "counters", "thread", "yield")
+    f, wait = Function(module, *(f"i64 %{name}" for name in names)), _write_wait(module)
+    share = _write_share(module, tasks, wait) if tasks > 1 else ""
+
+    def step(index: Index) -> None:
+        task = f"i64 %memory, i64 %call, i64 {index.variable}"
+        for place, phase in enumerate(phases):
+            if share:
+                number = f.integer("add", f.integer("mul", index, len(phases)), place)
+                rest = f"ptr @{phase}, i64 {number}, i64 %counters, i64 %thread, i64 %yield"
+                f.do(f"call void @{share}({task}, {rest})")
+            else:
+                f.do(f"call void @{phase}({task}, i64 0)")
+
+    before, after = (f.integer("mul", end, len(phases) * tasks) for end in ("%first", "%last"))
+    f.do(f"call void @{wait}(i64 %counters, i64 {before}, i64 %yield)")
     with flushing_denormals(f):
-        if shards == 1:
-
-            def step(index: Index) -> None:
-                for phase in "gradients", "adjust":
-                    f.do(f"call void @{phase}(i64 %memory, i64 %call, i64 {index.variable}, i64 0)")
-
-            f.loop(0, "%steps", 1, step)
-        else:
-            f.loop(0, f.integer("mul", "%steps", 2), 1, lambda phase: _share(f, shards, phase))
+        f.loop("%first", "%last", 1, step)
+    if not share:
+        f.do(f"store atomic i64 {after}, ptr {f.get(_COUNTERS)} release, align 8")
     module.define(f, "work")
 
 
-def _share(f: Function, shards: int, phase: Index) -> None:
-    """Counter 0 counts finished tasks; counter 1 + s holds shard s's next unclaimed phase."""
-    counters = f.pure("inttoptr i64 %counters to ptr")
-    following, step = f.integer("add", phase, 1), f.integer("lshr", phase, 1)
-    is_adjust = f.pure(f"trunc i64 {phase.variable} to i1")
-    task = f.pure(f"select i1 {is_adjust}, ptr @adjust, ptr @gradients")
+def _write_share(module: Module, tasks: int, wait: str) -> str:
+    task = "i64 %memory, i64 %call, i64 %step"
+    f = Function(module, task, "ptr %function, i64 %phase, i64 %counters, i64 %thread, i64 %yield")
+    counters, following = f.get(_COUNTERS), f.integer("add", "%phase", 1)
 
     def attempt(turn: Index) -> None:
-        shard = f.integer("urem", f.integer("add", turn, "%thread"), shards)
-        claim = f.address(counters, (Index(shard, 1), COUNTER_SPACING), element="i64")
+        own = f.integer("urem", f.integer("add", turn, "%thread"), tasks)
+        claim = f.address(counters, (Index(own, 1), COUNTER_SPACING), element="i64")
         seen = f.get(f"load atomic i64, ptr {claim} monotonic, align 8")
-        with f.when(f.integer("icmp eq", seen, phase)):
+        with f.when(f.integer("icmp eq", seen, "%phase")):
             swap = f.get(f"cmpxchg ptr {claim}, i64 {seen}, i64 {following} acquire monotonic")
             with f.when(f.get(f"extractvalue {{i64, i1}} {swap}, 1")):
-                f.do(f"call void {task}(i64 %memory, i64 %call, i64 {step}, i64 {shard})")
+                f.do(f"call void %function({task}, i64 {own})")
                 f.get(f"atomicrmw add ptr {counters}, i64 1 release")
 
-    f.loop(0, shards, 1, attempt)
-    goal, before = f.integer("mul", following, shards), f.block
+    f.loop(0, tasks, 1, attempt)
+    goal = f.integer("mul", following, tasks)
+    f.do(f"call void @{wait}(i64 %counters, i64 {goal}, i64 %yield)")
+    return module.define(f)
+
+
+def _write_wait(module: Module) -> str:
+    f = Function(module, "i64 %counters", "i64 %goal", "i64 %yield")
+    counters = f.get(_COUNTERS)
     f.do("br label %wait")
     f.enter("wait")
-    spins = f.get(f"phi i64 [0, %{before}], [%more, %again]")
+    spins = f.get("phi i64 [0, %start], [%more, %again]")
     done = f.get(f"load atomic i64, ptr {counters} acquire, align 8")
-    f.do(f"br i1 {f.integer('icmp sge', done, goal)}, label %ready, label %idle")
+    f.do(f"br i1 {f.integer('icmp sge', done, '%goal')}, label %ready, label %idle")
     f.enter("idle")
     if f.target.processor.is_x86:
         f.intrinsic("x86.sse2.pause", "void")
@@ -113,3 +130,4 @@ def _share(f: Function, shards: int, phase: Index) -> None:
     f.do(f"%more = add i64 {spins}, 1")
     f.do("br label %wait")
     f.enter("ready")
+    return module.define(f)

@@ -1,8 +1,9 @@
 """The value of an elementwise node, for one vector of columns in one row."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 
-from gpunn.engines.cpu.builder import ZERO, Function, Index, Module
+from gpunn.engines.cpu.builder import ZERO, Function, Index, Module, Range
 from gpunn.engines.cpu.layout import row_stride
 from gpunn.engines.cpu.vector_math import VectorMath
 from gpunn.engines.trace.fusion import Kernel
@@ -31,17 +32,27 @@ _INTEGER_OPS = {
 class KernelBody:
     """A function with a pointer parameter for each of `buffers`, in which a kernel is written.
 
-    With `accumulates`, it adds to its outputs when its `%again` parameter is true.
+    With `accumulates`, it adds to its outputs when its `%again` parameter is true. Each
+    of a `crew` calls it, with its own `%part`.
     """
 
-    def __init__(self, module: Module, kernel: Kernel, *, accumulates: bool = False) -> None:
-        self.kernel, self.accumulates = kernel, accumulates
+    def __init__(
+        self, module: Module, kernel: Kernel, *, accumulates: bool = False, crew: int = 1
+    ) -> None:
+        self.kernel, self.accumulates, self.crew = kernel, accumulates, crew
         self.buffers = kernel.buffers
         self.pointers = {node: f"%p{index}" for index, node in enumerate(self.buffers)}
         self.f = Function(module, *(f"ptr {name}" for name in self.pointers.values()))
         self.math = VectorMath(self.f)
         self.read: Callable[[Node, Index, Index], str] = self.load
         self._values: dict[tuple[Node, Index, Index], str] = {}
+
+    def own_share(self, stop: int, step: int) -> AbstractContextManager[Range]:
+        return self.f.share(stop, step, "%part", self.crew)
+
+    def share_out(self, stop: int, step: int, write: Callable[[Index], None]) -> None:
+        with self.own_share(stop, step) as (first, last):
+            self.f.loop(first, last, step, write)
 
     def address(self, node: Node, row: Index, column: Index) -> str:
         stride = row_stride(node.shape[1], self.f.target)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpunn.engines.base import Job
-from gpunn.engines.trace.ir import SCALAR, Graph, Shape
+from gpunn.engines.trace.ir import SCALAR, Graph, Kind, Shape
 from gpunn.engines.trace.tracer import Tracer
 from gpunn.errors import TraceError
 from gpunn.interface import Arrays, Evaluate, Forward, Rows
@@ -27,6 +27,10 @@ class StepTrace:
     variables: dict[str, Shape] = field(compare=False)  # parameters and state
     rows: dict[str, Shape] = field(compare=False)  # the fields of Rows
     updates: dict[str, Graph] = field(compare=False)  # their amount comes in as "rate"
+
+    @property
+    def is_sparse(self) -> bool:
+        return any(node.kind == "sparse" for node in self.gradients.live())
 
     @property
     def sums(self) -> dict[str, Shape]:
@@ -61,7 +65,9 @@ def _remembered(trace: Callable[[Job, int], StepTrace]) -> Callable[[Job, int], 
     @functools.wraps(trace)
     def remembering(job: Job, rows: int) -> StepTrace:
         shapes = tuple((name, a.shape[1:]) for name, a in (job.parameters | job.state).items())
-        found = slot((job.key, shapes, job.targets, job.dtype, rows)) if job.key else []
+        found = (
+            slot((job.key, shapes, job.targets, job.dtype, job.is_sparse, rows)) if job.key else []
+        )
         if not found:
             found.append(trace(job, rows))
         return found[0]
@@ -109,8 +115,10 @@ def _output(xp: Tracer, arrays: Arrays, prefix: str = "") -> None:
 
 def _trace_sums(job: Job, function: Evaluate, rows: int) -> Graph:
     xp = Tracer(job.dtype)
+    kinds: dict[str, Kind] = {"position": "uint", "key": "uint"}
+    kinds["x"] = "sparse" if job.is_sparse else "float"
     fields = {
-        name: xp.input(name, shape, "uint" if name in ("position", "key") else "float")
+        name: xp.input(name, shape, kinds.get(name, "float"))
         for name, shape in _row_shapes(job, rows).items()
     }
     with _explained():

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 Shape: TypeAlias = tuple[int, int]
-Kind: TypeAlias = Literal["float", "uint", "bool"]  # a graph has one float type; uint is uint32
+# A graph has one float type, and uint is uint32. Sparse floats can only be a product's left side.
+Kind: TypeAlias = Literal["float", "uint", "bool", "sparse"]
 
 SCALAR: Shape = (1, 1)
 COMPARISONS = {"less", "less_equal", "equal", "not_equal"}

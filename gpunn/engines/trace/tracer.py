@@ -15,6 +15,7 @@ _FLOAT_FUNCTIONS = {"abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin"
 _FLOAT_OPS = _FLOAT_FUNCTIONS | {"negative", "divide", "maximum", "minimum", "pow"}
 _BIT_OPS = {"bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift"}
 _DIRECT_OPS = _FLOAT_OPS | _BIT_OPS | COMPARISONS | {"add", "subtract", "multiply"}
+_SPARSE_USE = "Of sparse rows x, only x @ a and x.T @ a can be compiled."
 
 
 def _operator(name: str, *, swap: bool = False) -> Callable[..., Any]:
@@ -87,6 +88,7 @@ class Tracer:
             "float": dtype,
             "uint": self.uint32,
             "bool": self.bool,
+            "sparse": dtype,
         }
 
     def input(self, name: str, shape: Shape, kind: Kind = "float") -> Traced:
@@ -121,13 +123,16 @@ class Tracer:
         return self.astype(self._record("column_number", (), (1, stop), "uint"), dtype)
 
     def matrix_transpose(self, x: Traced) -> Traced:
-        return self._record("transpose", (self._node(x, "float"),), x.shape[::-1], "float")
+        node = x.node if x.node.kind == "sparse" else self._node(x, "float")
+        return self._record("transpose", (node,), x.shape[::-1], "float")
 
     def matmul(self, a: Traced, b: Traced) -> Traced:
         if a.shape[1] != b.shape[0]:
             raise TraceError(f"Cannot multiply matrices of shapes {a.shape} and {b.shape}.")
         flags = tuple(x.node.op == "transpose" for x in (a, b))
         args = tuple(x.node.args[0] if flag else x.node for x, flag in zip((a, b), flags))
+        if args[1].kind == "sparse" or (args[0].kind == "sparse" and flags[1]):
+            raise TraceError(_SPARSE_USE)
         return self._record("matmul", args, (a.shape[0], b.shape[1]), "float", flags)
 
     def sum(self, x: Traced, *, axis: int | None = None, keepdims: Any = False) -> Traced:
@@ -206,6 +211,8 @@ class Tracer:
         node = value.node
         if node.op == "transpose":
             raise TraceError("A transpose can be compiled only as one side of a matrix product.")
+        if node.kind == "sparse":
+            raise TraceError(_SPARSE_USE)
         if node.kind == kind:
             return node
         if kind == "bool":

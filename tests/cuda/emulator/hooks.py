@@ -26,7 +26,6 @@ static long long number(PyObject* result, long long failure) {
 }
 """
 _CYTHONS_OWN = re.compile(r"(, )?int __pyx_skip_dispatch.*|void")
-_kept_alive = []
 
 _name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -50,7 +49,8 @@ def redirect(modules, replacement):
         ctypes.py_object.in_dll(library, f"{name}_method").value = method
         module.__pyx_capi__[name] = _capsule(library[f"{name}_hook"], signature, None)
         setattr(module, name, method)
-        _kept_alive.append((method, signature))
+        for needed in method, signature:  # for ever, since CuPy frees its arrays during exit
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(needed))
 
 
 def _forwarder(name, signature):

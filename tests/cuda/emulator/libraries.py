@@ -1,6 +1,7 @@
 """NumPy in place of the routines that come as machine code: cuBLAS's product and Thrust's sort."""
 
 import ctypes
+import sys
 import types
 
 import numpy as np
@@ -24,10 +25,8 @@ class Cublas(types.ModuleType):
         pass
 
     def gemmEx(self, handle, turns_a, turns_b, m, n, k, alpha, *rest):
-        import cupy
-
         a, b, out, compute = rest[0:3], rest[3:6], rest[7:10], rest[10]
-        stream = self._machine.stream(cupy.cuda.get_current_stream().ptr)
+        stream = self._stream()
         if stream.captured is not None:
             raise NotImplementedError("calling cuBLAS API during stream capture is unsupported")
         left = _matrix(*a, k, m).T if turns_a else _matrix(*a, m, k)
@@ -40,6 +39,21 @@ class Cublas(types.ModuleType):
 
         self._machine.counts["products"] += 1
         stream.add(multiply)
+
+    def sgeam(self, *arguments):
+        self._transpose(0, *arguments)
+
+    def dgeam(self, *arguments):
+        self._transpose(1, *arguments)
+
+    def _transpose(self, code, handle, turns_a, turns_b, m, n, alpha, a, leading, *rest):
+        """All that CuPy asks of geam, to change an array's order."""
+        assert turns_a
+        source, out = _matrix(a, code, leading, n, m), _matrix(rest[3], code, rest[4], m, n)
+        self._stream().add(lambda: np.copyto(out, source.T))
+
+    def _stream(self):
+        return self._machine.stream(sys.modules["cupy"].cuda.get_current_stream().ptr)
 
 
 def argsort(machine, dtype, order, values, keys, shape, descending=False):
