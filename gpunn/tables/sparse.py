@@ -11,6 +11,7 @@ from gpunn.tables.intake import Table
 from gpunn.tables.scaling import Scaling
 
 _MOST_FILLED = 0.1  # of its cells; a fuller table is quicker dense, and can then be centred
+_DOUBT = 2  # in rows; a column seen once or twice is damped, lest it be learned by heart
 
 
 def is_mostly_zeros(table: Table, ranks: Ranks | None = None) -> bool:
@@ -40,6 +41,7 @@ def fit_scaling(table: Table, rows: Host, ranks: Ranks, *, squashes: bool) -> Sc
         for terms in (is_missing, sizes > 0, sizes)
     )
     factor = np.divide(counts, totals, out=np.zeros(width), where=totals > 1e-300)
+    factor *= counts / (counts + _DOUBT)
     return Scaling(np.zeros(width), factor, np.flatnonzero(missing), squashes=squashes)
 
 

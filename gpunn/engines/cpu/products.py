@@ -18,7 +18,7 @@ from gpunn.engines.trace.ir import COSTLY, Node, product_sizes
 _WIDEST_TILE = 4  # vectors
 _UNROLL = 4
 _NEAR_BYTES = 32 * 1024  # a matrix this small stays in the first-level cache as it lies
-_BLOCK_DEPTH = 512  # at most; no less than a pass's rows, whose sums are never left off
+_BLOCK_DEPTH = 256  # at most; no less than a pass's rows, whose sums are never left off
 _PACKING_ROWS = 24  # packing a panel takes about as long as its product with so many rows
 
 

@@ -35,7 +35,10 @@ class Split:
 
 def choose_split(job: Job, threads: int, target: Target) -> Split:
     batch, work = job.batch, job.batch * job.size
-    if job.size * target.itemsize > 2 * target.processor.cache_bytes:
+    # A crew keeps one gradient, and each thread reads only its share of the weights. But it has
+    # no passes to keep a large batch's activations in the cache.
+    caches = job.size * target.itemsize / target.processor.cache_bytes
+    if caches > (0.75 if batch <= 2 * _PASS_ROWS else 2):
         crew = _team_size(job.members, threads, work // _CREW_WORK, overhead=0.01)
         return Split(batch, batch, crew=crew)
     most = min(batch // _SHARD_ROWS, work // _SHARD_WORK)
