@@ -23,8 +23,10 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 import psutil
+import scipy.sparse
 
 import gpunn
+from gpunn.backend.device import Device
 from gpunn.bench.compare import time_calls
 from gpunn.bench.workloads import WORKLOADS
 from gpunn.cli.files.request import Format, Wanted
@@ -100,6 +102,70 @@ def predicting():
         a, b = statistics.median(a), statistics.median(b)
         print(f"{rows} rows: {a:.3g} s, {a / b:.2f} of theirs; first call {first:.3g} s")
     print(f"peak memory for a million rows: {traced_peak(lambda: ours.predict(X)) / MB:.0f} MB")
+
+
+def mixed_frame(rows):
+    """17 columns of numbers and 8 of text, and two classes."""
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame(rng.normal(size=(rows, 17))).add_prefix("number")
+    for levels in 2, 3, 5, 8, 12, 20, 60, 300:
+        X[f"text{levels}"] = rng.choice([f"level {n}" for n in range(levels)], rows)
+    signal = X["number0"] + X["number1"] * X["number2"] + (X["text3"] == "level 1")
+    return X, signal + rng.normal(size=rows) > 0
+
+
+def one_row():
+    """Needs CatBoost."""
+    from catboost import CatBoostClassifier
+
+    X, y = mixed_frame(4000)
+    theirs = CatBoostClassifier(cat_features=list(X)[17:], verbose=0, allow_writing_files=False)
+    ours, row = gpunn.train(X, y, recipe="tabular", device="cpu"), X[:1]
+    limit = warm(partial(theirs.fit(X, y).predict_proba, row), 2000)
+    for form in row, row.iloc[0].to_dict():
+        seconds = warm(partial(ours.predict_proba, form), 2000)
+        print(f"{type(form).__name__}: {seconds * 1e6:.0f} us, {seconds / limit:.2f} of theirs")
+
+
+def sparse_text():
+    """Word counts whose frequencies fall off as a language's do, at about 80 cells a row."""
+    from gpunn.sklearn import MLPClassifier
+
+    rng, rows = np.random.default_rng(0), 4000
+    for columns in 30_000, 50_000:
+        y, words = rng.integers(4, size=rows), (columns ** rng.random((rows, 100))).astype(int) - 1
+        words[:, :8] += y[:, None] - words[:, :8] % 4
+        cells = np.repeat(np.arange(rows), 100), words.ravel()
+        X = scipy.sparse.csr_array((np.full(words.size, 0.1), cells), (rows, columns))
+        if columns == 50_000:
+            fit = partial(gpunn.train, X[:2000], y[:2000], device="cpu")
+            print(f"the default: {warm(fit, 3):.1f} s, peak {traced_peak(fit) / MB:.0f} MB")
+            continue
+        for dtype in "float64", "float32":
+            ours, theirs = (
+                time_calls(partial(model.fit, X.astype(dtype), y), 3)
+                for model in (MLPClassifier(max_iter=5), their_classifier(5))
+            )
+            first, later = (
+                statistics.median(theirs[1]) / s for s in (ours[0], statistics.median(ours[1]))
+            )
+            print(f"MLPClassifier, {dtype}: {later:.1f} times theirs, and {first:.1f} at first")
+
+
+def large_frames():
+    """An epoch's time for each row, with 80 MB and 640 MB once encoded; held, and streamed."""
+
+    def per_row(rows, **options):
+        ends = []
+        options |= {"epochs": 3, "callback": lambda epoch: ends.append(time.perf_counter())}
+        gpunn.train(*mixed_frame(rows), device="cpu", **options)
+        return min(np.diff(ends)) / rows
+
+    for options in {}, {"hidden": 32}:
+        small, large = per_row(64_000, **options), per_row(512_000, **options)
+        with mock.patch.object(Device, "free_bytes", lambda device: 2**29):
+            streamed = per_row(512_000, **options)
+        print(f"{options}: {large / small:.2f} times as long, or {streamed / small:.2f} streamed")
 
 
 def partial_fits():
@@ -237,6 +303,7 @@ def write_csv(path):
 MEASUREMENTS = (
     *(large_csv, reading, mapped, starting, sharing, predicting),
     *(between_epochs, partial_fits, growing, members, many_fits),
+    *(one_row, sparse_text, large_frames),
 )
 
 if __name__ == "__main__":

@@ -1,28 +1,23 @@
 """How a feedforward is run outside training: compiled where that repays, or else eagerly."""
 
+import contextlib
 import warnings
 from collections.abc import Callable
-from functools import partial
+from typing import TypeAlias
 
 from gpunn.backend.device import CPU, Device, Host
 from gpunn.errors import CompileError, GpunnWarning, TraceError
 from gpunn.interface import Array, Arrays, Forward
 
+Outputs: TypeAlias = Callable[[Array], Array]  # from rows to (members, rows, outputs)
 _CPU_CELLS, _GPU_CELLS = 2**17, 2**25  # activations that an eager forward holds at once
+_WIDE_BYTES = 2**22  # packing such a matrix again for each tile of rows would not repay
 
 
 def choose_forward(
-    forward: Forward,
-    members: list[dict[str, Host]],
-    shape: tuple[int, int],
-    device: Device,
-    is_sparse: bool = False,
-) -> Callable[[Array], Array]:
-    """A function from rows on `device` to (members, rows, outputs), for `shape` inputs in all."""
-    xp, (rows, inputs) = device.xp, shape
-    units = sum(array.shape[1] for array in members[0].values()) // 2
-    size = max(256, (_CPU_CELLS if device == CPU else _GPU_CELLS) // units)
-    one: Callable[[Arrays, Array], Array] = partial(_in_pieces, forward, device, size)
+    forward: Forward, members: list[dict[str, Host]], shape: tuple[int, int], device: Device
+) -> Outputs:
+    """For dense inputs on `device`, of this shape in all."""
     if device != CPU:
         from gpunn.engines.cuda.forward import CompiledForward
 
@@ -33,17 +28,38 @@ def choose_forward(
                 message = f"Predicting eagerly on {device}, which is slower: {error}"
                 warnings.warn(message, GpunnWarning, stacklevel=2)
         members = [{name: device.put(a) for name, a in own.items()} for own in members]
-    elif not is_sparse and rows * len(members) * (units + 50) * 2e-9 > 0.1:
-        from gpunn.engines.cpu.forward import compile_forward
-
-        one = compile_forward(forward, members[0], inputs, None) or one
-    if len(members) == 1:
-        return lambda x: one(members[0], x)[None]
-    return lambda x: xp.stack([one(parameters, x) for parameters in members])
+    elif shape[0] * len(members) * (_units(members) + 50) * 2e-9 > 0.1:
+        return compiled_forward(forward, members, shape)
+    return eager_forward(forward, members, device)
 
 
-def _in_pieces(forward: Forward, device: Device, size: int, parameters: Arrays, x: Array) -> Array:
+def compiled_forward(
+    forward: Forward, members: list[dict[str, Host]], shape: tuple[int, int]
+) -> Outputs:
+    """On the CPU; but eager where that is the better one, or the only one."""
+    if all(matrix.nbytes < _WIDE_BYTES for matrix in members[0].values()):
+        from gpunn.engines.cpu.forward import CompiledForward
+
+        with contextlib.suppress(CompileError):
+            return CompiledForward(forward, members, shape)
+    return eager_forward(forward, members, CPU)
+
+
+def eager_forward(forward: Forward, members: list[Arrays], device: Device) -> Outputs:
+    """This one takes sparse rows too."""
     xp = device.xp
-    if x.shape[0] <= size:
-        return forward(parameters, x, xp)
-    return xp.concat([forward(parameters, x[i : i + size], xp) for i in range(0, x.shape[0], size)])
+
+    def of_one(parameters: Arrays, x: Array) -> Array:
+        if x.shape[0] <= 256:
+            return forward(parameters, x, xp)
+        size = max(256, (_CPU_CELLS if device == CPU else _GPU_CELLS) // _units(members))
+        starts = range(0, x.shape[0], size)
+        return xp.concat([forward(parameters, x[i : i + size], xp) for i in starts])
+
+    if len(members) == 1:
+        return lambda x: of_one(members[0], x)[None]
+    return lambda x: xp.stack([of_one(parameters, x) for parameters in members])
+
+
+def _units(members: list[Arrays]) -> int:
+    return int(sum(array.shape[1] for array in members[0].values()) // 2)

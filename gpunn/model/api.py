@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.backend.arrays import like
+from gpunn.backend.arrays import is_sparse, like
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.backend.selection import select
 from gpunn.errors import InputError
@@ -25,6 +25,7 @@ from gpunn.network.activations import ACTIVATIONS, Activation
 from gpunn.network.losses import predictions
 from gpunn.tables.intake import is_float64
 from gpunn.tables.raw_targets import RawTargets
+from gpunn.tables.record import read_record
 from gpunn.tables.tasks import Task
 
 
@@ -170,7 +171,7 @@ class Model:
         return Model(self.fitted, self._device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        return Model(copy.deepcopy(self.fitted, memo), self._device)
+        return Model(copy.deepcopy(replace(self.fitted), memo), self._device)
 
     def __repr__(self) -> str:
         count, sizes = len(self.fitted.members), self.fitted.network.sizes
@@ -180,19 +181,30 @@ class Model:
     def _map(self, X: Any, finish: Callable[[Array], Array], *, proba: bool = False) -> Array:
         needs_digits = proba or self.task == "regression"
         fitted, device = self.fitted, self._device
+        if device == CPU and (record := read_record(fitted.encoding, X)):
+            fitted = fitted.in_float64 if needs_digits and record.is_float64 else fitted
+            with np.errstate(all="ignore"):
+                x = fitted.encoding.assemble(record.numbers, record.codes)
+                return finish(fitted.row_forward(x))
         table = fitted.encoding.select(X, others=fitted.targets.names or (), device=device)
         fitted.encoding.warn_of_unseen(table)
         if needs_digits and is_float64(table):
             fitted = fitted.in_float64
         members = [member.parameters for member in fitted.members]
+        is_one_row = device == CPU and table.shape[0] == 1 and not is_sparse(table)
+        job = fitted.network, members, fitted.encoding, table, device, finish
         with (device_of(table) if device == CPU else device).current():
-            return map_outputs(fitted.network, members, fitted.encoding, table, device, finish)
+            return map_outputs(*job, fitted.row_forward if is_one_row else None)
 
     def _average(self, outputs: Array) -> Array:
         members, rows, width = outputs.shape
         xp = device_of(outputs).xp
         each = predictions(outputs.reshape(-1, width), self.fitted.link, self.task, xp)
-        return each if members == 1 else each.reshape(members, rows, each.shape[1]).mean(axis=0)
+        return (
+            each.reshape(members, rows, each.shape[1]).sum(axis=0) / members
+            if members > 1
+            else each
+        )
 
     def _decode(self, outputs: Array) -> Array:
         if self.task == "classification" and len(outputs) == 1 and outputs[0].shape[1] > 1:

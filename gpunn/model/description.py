@@ -30,7 +30,7 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
         arrays |= {f"{index}.{name}": array for name, array in member.parameters.items()}
         arrays |= {f"{index}.{name}": np.array(v, float) for name, v in member.history.items()}
     if encoding.scaling:
-        arrays |= {f"inputs.{n}": np.asarray(a) for n, a in vars(encoding.scaling).items()}
+        arrays |= {f"inputs.{n}": np.asarray(a) for n, a in asdict(encoding.scaling).items()}
     for own in encoding.statistics:
         arrays |= {f"statistics.{own.column}": own.inputs, f"values.{own.column}": own.values}
     if targets.centre is not None and targets.scale is not None:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from gpunn.backend.device import Host
+from gpunn.backend.device import CPU, Host
+from gpunn.engines.forward import Outputs, compiled_forward, eager_forward
 from gpunn.network.losses import Loss
 from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
@@ -29,6 +30,14 @@ class Fitted:
     recipe: str
     engine: str
     trials: list[dict[str, Any]] | None = None  # of the search that found it
+
+    @cached_property
+    def row_forward(self) -> Outputs:
+        """For one row on the CPU. It is kept, since a service will ask again."""
+        members = [member.parameters for member in self.members]
+        if len(members) == 1:
+            return eager_forward(self.network.outputs, members, CPU)
+        return compiled_forward(self.network.outputs, members, (1, self.encoding.width))
 
     @cached_property
     def in_float64(self) -> "Fitted":

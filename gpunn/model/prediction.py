@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
-from gpunn.engines.forward import choose_forward
+from gpunn.engines.forward import Outputs, choose_forward, eager_forward
 from gpunn.interface import Array
 from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
@@ -23,11 +23,14 @@ def map_outputs(
     table: Table,
     device: Device,
     finish: Callable[[Array], Array],
+    forward: Outputs | None = None,
 ) -> Array:
     """Join what `finish` makes of the raw outputs, (members, rows, outputs), chunk by chunk."""
     rows, home = table.shape[0], device_of(table)
     is_sparse = device == CPU and encoding.keeps_sparse(table)
-    forward = choose_forward(network.outputs, members, (rows, encoding.width), device, is_sparse)
+    if is_sparse:
+        forward = eager_forward(network.outputs, members, CPU)
+    forward = forward or choose_forward(network.outputs, members, (rows, encoding.width), device)
     size = max(
         1,
         _CHUNK_CELLS

@@ -114,11 +114,11 @@ class Column:
                 "digits. Pass them as integers or text; one row, as a frame or a dict."
             )
         is_exact = self.is_declared and series.dtype.name == "category"
-        known = [self._code(name, is_exact) for name in levels.names_of(values)]
+        known = [self.code(name, is_exact) for name in levels.names_of(values)]
         result: Host = np.array([*known, -1])[codes]
         return result
 
-    def _code(self, name: str, is_exact: bool) -> int:
+    def code(self, name: str, is_exact: bool) -> int:
         key = str if self.loose_hashes is None else levels.digest
         for written in name, name.strip():
             if (code := self._exact_codes.get(key(written), -1)) >= 0 or is_exact:

@@ -19,6 +19,7 @@ from gpunn.tables.frames import by_position, column_labels, is_frame
 from gpunn.tables.intake import Table, as_rows, as_table, place, take_rows
 from gpunn.tables.names import find_columns, goes_by_name, listed, numbered
 from gpunn.tables.numerals import LARGEST_EXACT
+from gpunn.tables.one_hot import OneHot
 from gpunn.tables.scaling import Scaling
 from gpunn.tables.spelling import MISSING, fold
 from gpunn.tables.statistics import Statistic
@@ -26,7 +27,7 @@ from gpunn.tables.statistics import Statistic
 _CHUNK_CELLS = 2**18
 _MANY_ROWS = 20  # enough for some known level to turn up, if the column is the same
 _DAY = 86_400
-_CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)  # a date also says when in each of these it falls
+_CYCLES = np.array([_DAY, 7 * _DAY, 365.2425 * _DAY])
 
 CellPlace = Callable[[int, int], str]
 
@@ -77,8 +78,7 @@ class Encoding:
     @cached_property
     def width(self) -> int:
         numeric = self.scaling.width if self.scaling else len(self.columns)
-        levels = sum(column.width for column in self.columns)
-        return numeric + levels + sum(statistic.width for statistic in self.statistics)
+        return numeric + self._one_hot.width + sum(statistic.width for statistic in self.statistics)
 
     @cached_property
     def numeric(self) -> list[int]:
@@ -131,35 +131,45 @@ class Encoding:
 
     def rows(self, table: Table, rows: Host | slice) -> Array:
         """Encode some rows of a table that `select` returned, on the device where it lies."""
-        part, locate = take_rows(table, rows), _locator(table, rows)
         if self.scaling is None:
+            part, locate = take_rows(table, rows), _locator(table, rows)
             return self._numbers(part, locate, allow_missing=False, dtype=self.dtype)
-        numbers = self._numbers(part, locate, allow_missing=True)
+        return self.assemble(*self.parsed(table, rows), rows)
+
+    def parsed(self, table: Table, rows: Host | slice) -> tuple[Array, Host]:
+        """Some rows' numbers, and the codes of their categories. This is most of the work."""
+        part = take_rows(table, rows)
+        numbers = self._numbers(part, _locator(table, rows), allow_missing=True)
+        codes = np.empty((len(part), len(self._one_hot.columns)), np.int32)
+        for index, own in zip(self._one_hot.columns, codes.T):
+            own[:] = self.columns[index].codes(part.iloc[:, index])
+        return numbers, codes
+
+    def assemble(self, numbers: Array, codes: Host, rows: Host | slice = slice(None)) -> Array:
+        """The inputs. In training, `rows` says which rows of the table these are."""
+        assert self.scaling
         scaled = self.scaling.apply(numbers, self.dtype)
-        if self.width == self.scaling.width:
+        if self.width == scaled.shape[1]:
             return scaled
-        device, start, codes = device_of(scaled), self.scaling.width, {}
-        encoded = device.xp.zeros((len(part), self.width), dtype=self.dtype)
-        encoded[:, :start] = scaled
-        for index, column in enumerate(self.columns):
-            if column.width:
-                codes[index] = own = column.codes(part.iloc[:, index])
-                if len(column.levels) == 2:
-                    encoded[:, start] = np.where(own < 0, 0, 2 * own - 1)
-                else:
-                    known = np.flatnonzero((own >= 0) & (own < column.width))
-                    encoded[known, start + own[known]] = 1
-                start += column.width
+        device, parts = device_of(scaled), []
         version = 0 if self.folds is None else self.folds[rows]
         for statistic in self.statistics:
-            if statistic.column in codes:
-                inputs = statistic.of_codes(codes[statistic.column], version)
-            else:
+            if len(statistic.values):
                 cells = to_host(numbers[:, self.numeric.index(statistic.column)])
-                inputs = statistic.of_numbers(cells, version)
-            encoded[:, start : start + statistic.width] = device.put(inputs.astype(self.dtype))
-            start += statistic.width
-        return encoded
+                parts.append(statistic.of_numbers(cells, version))
+            else:
+                own = codes[:, self._one_hot.columns.index(statistic.column)]
+                parts.append(statistic.of_codes(own, version))
+        rest = np.concatenate([self._one_hot.of(codes), *parts], axis=1, dtype=self.dtype)
+        return device.xp.concat([scaled, device.put(rest)], axis=1)
+
+    def with_cycles(self, numbers: Host) -> Host:
+        """The number and date columns, followed by when in each cycle each date falls."""
+        if not self._dates:
+            return numbers
+        angles = 2 * math.pi * (numbers[:, self._dates, None] % _CYCLES) / _CYCLES
+        waves = np.stack([np.sin(angles), np.cos(angles)], axis=3).round(9)
+        return np.concatenate([numbers, waves.reshape(len(numbers), 6 * len(self._dates))], axis=1)
 
     def keeps_sparse(self, table: Table) -> bool:
         """Whether to use `sparse_rows`."""
@@ -228,6 +238,15 @@ class Encoding:
             self.rows(table, rows)
 
     @cached_property
+    def _one_hot(self) -> OneHot:
+        return OneHot(self.columns)
+
+    @cached_property
+    def _dates(self) -> list[int]:
+        """Their places among the numeric columns."""
+        return [at for at, index in enumerate(self.numeric) if self.columns[index].kind == "date"]
+
+    @cached_property
     def _needs_frame(self) -> bool:
         return any(column.kind != "number" or column.spelling.missing for column in self.columns)
 
@@ -265,10 +284,7 @@ class Encoding:
             self.columns[index].numbers(frame.iloc[:, index], partial(_in_column, locate, index))
             for index in sources
         ]
-        dates = [v for v, index in zip(values, sources) if self.columns[index].kind == "date"]
-        angles = [2 * math.pi * (date % cycle) / cycle for date in dates for cycle in _CYCLES]
-        values += [wave(angle).round(9) for angle in angles for wave in (np.sin, np.cos)]
-        return np.stack(values).T if values else np.empty((len(frame), 0))
+        return self.with_cycles(np.stack(values).T) if values else np.empty((len(frame), 0))
 
 
 def _in_column(locate: CellPlace, column: int, row: int) -> str:

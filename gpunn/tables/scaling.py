@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -125,6 +126,22 @@ class Scaling:
     def keeps_zeros(self) -> bool:
         return self.width == len(self.centre) + len(self.flagged) and not self.centre.any()
 
+    @cached_property
+    def _ramp_lines(self) -> tuple[Host, Host]:
+        return self.bins.mean(axis=0), _RAMP_HEIGHT / np.diff(self.bins, axis=0)
+
+    @cached_property
+    def _sentinel_ranges(self) -> list[tuple[int, float, float]]:
+        """A value near a sentinel counts as it, rather than as a wild one of the others."""
+        ranges = []
+        for column, sentinel in zip(self.marked.tolist(), self.sentinels.tolist()):
+            distances = abs(self.sentinels[self.marked == column] - sentinel)
+            to_centre = abs(sentinel - self.centre[column]) / 2
+            ranges.append(
+                (column, sentinel, float(min([to_centre, *distances[distances > 0]])) / 2)
+            )
+        return ranges
+
     def apply_to_cells(self, cells: Host, columns: Host) -> Host:
         """If it keeps zeros, the other cells can be scaled one by one."""
         z = _scaled(cells, 0.0, self.factor[columns])
@@ -135,23 +152,17 @@ class Scaling:
         xp = device.xp
 
         def columns(array: Array, which: Host) -> Array:
-            return xp.take(array, device.put(which), axis=1)
+            return array.take(device.put(which), axis=1)
 
         z, more = _scaled(numbers, device.put(self.centre), device.put(self.factor)), []
         if len(self.flagged):
             more.append(xp.isnan(columns(numbers, self.flagged)))
-        for column, sentinel in zip(self.marked.tolist(), self.sentinels.tolist()):
-            distances = abs(self.sentinels[self.marked == column] - sentinel)
-            radius = (
-                min(abs(sentinel - self.centre[column]) / 2, *distances[distances > 0], np.inf) / 2
-            )
-            # A value near a sentinel counts as it, rather than as a wild one of the others.
-            more.append(xp.abs(numbers[:, column : column + 1] - sentinel) < float(radius))
+        for column, sentinel, radius in self._sentinel_ranges:
+            more.append(xp.abs(numbers[:, column : column + 1] - sentinel) < radius)
             z[:, column] = xp.where(more[-1][:, 0], 0.0, z[:, column])
         scaled = (_squashed(z) if self.squashes else z).astype(dtype)
         if len(self.ramped):
-            middle, slope = self.bins.mean(axis=0), _RAMP_HEIGHT / np.diff(self.bins, axis=0)
-            middle, slope = (device.put(array.astype(dtype)) for array in (middle, slope))
+            middle, slope = (device.put(array.astype(dtype)) for array in self._ramp_lines)
             more.append(_clipped((columns(scaled, self.ramped) - middle) * slope, _RAMP_HEIGHT / 2))
         if len(self.tailed):
             more.append(

@@ -8,10 +8,11 @@ import numpy as np
 from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.engines.base import ABSENT, Block
-from gpunn.engines.forward import choose_forward
+from gpunn.engines.forward import choose_forward, eager_forward
 from gpunn.interface import Array
 from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
+from gpunn.tables.frames import is_frame
 from gpunn.tables.intake import Table, is_mapped, take_rows
 from gpunn.tables.sparse import as_csr
 from gpunn.training.dataset import Examples
@@ -37,12 +38,15 @@ class Source:
         size, keeps_sparse = len(self.y) * row_bytes, encoding.keeps_sparse(table)
         self.is_sparse = keeps_sparse and device == CPU if is_sparse is None else is_sparse
         self._encoded: Array = None
+        self._parsed: list[Host] = []
         holds = size <= _room_to_hold(table, encoding)
         with device_of(table).current():
             if keeps_sparse:
                 self._encoded = encoding.sparse_rows(table, slice(None))
             elif holds or self.is_sparse:
                 self._encoded = encoding.whole(table)
+            elif is_frame(table) and encoding.scaling:
+                self._parsed = _parsed_whole(table, encoding)
             else:
                 encoding.check(table)
 
@@ -75,8 +79,11 @@ class Source:
         """One member's raw outputs on the host, with their rows, a block at a time."""
         work = len(rows) * sum(array.size for array in parameters.values())
         device = CPU if work < _HOST_WORK and device_of(self._table) == CPU else self.device
-        shape = len(rows), network.sizes[0]
-        forward = choose_forward(network.outputs, [parameters], shape, device, self.is_sparse)
+        if self.is_sparse:
+            forward = eager_forward(network.outputs, [parameters], CPU)
+        else:
+            shape = len(rows), network.sizes[0]
+            forward = choose_forward(network.outputs, [parameters], shape, device)
         size = max(1, BLOCK_BYTES // 8 // network.sizes[-1])
         size = size if self.is_sparse else min(size, self.block_rows)
         for part in np.split(rows, range(size, len(rows), size)):
@@ -95,11 +102,24 @@ class Source:
             return take_rows(self._encoded, rows)
         x = np.empty((len(rows), self._encoding.width), self.y.dtype)
         for part in self._encoding.chunks(self._table, len(rows)):
-            x[part] = CPU.put(self._encoding.rows(self._table, rows[part]))
+            own = rows[part]
+            if self._parsed:
+                numbers, codes = (array.take(own, axis=0) for array in self._parsed)
+                x[part] = self._encoding.assemble(numbers, codes, own)
+            else:
+                x[part] = CPU.put(self._encoding.rows(self._table, own))
         return x
 
     def _block(self, x: Array, rows: Host | slice) -> Block:
         return Block(*(self.device.put(a) for a in (x, self.y[rows], self.weights(rows))))
+
+
+def _parsed_whole(frame: Table, encoding: Encoding) -> list[Host]:
+    """This takes no more room than the frame does, and spares each epoch its text."""
+    whole = [np.empty((len(frame), a.shape[1]), a.dtype) for a in encoding.parsed(frame, slice(1))]
+    for rows in encoding.chunks(frame, len(frame)):
+        whole[0][rows], whole[1][rows] = encoding.parsed(frame, rows)
+    return whole
 
 
 def _room_to_hold(table: Table, encoding: Encoding) -> float:

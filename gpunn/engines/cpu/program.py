@@ -92,8 +92,10 @@ class Program:
             self._copy_scalars(f)
             self._gather(f, "0")
 
-        calls = [functools.partial(self._caller.call, kernel=kernel) for kernel in kernels]
-        return [self._task(f"phase{index}", call) for index, call in enumerate([begin, *calls])]
+        return [self._task("begin", begin)] + [
+            self._task(f"phase{index}", functools.partial(self._caller.call, kernel=kernel))
+            for index, kernel in enumerate(kernels)
+        ]
 
     def _copy_scalars(self, f: Function) -> None:
         """Copy in this step's key, and the scalars that `adjust` will read."""
