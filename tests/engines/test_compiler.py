@@ -26,9 +26,7 @@ FUNCTIONS = {
 
 def compiled(function, x):
     parameters = {"unused": np.zeros((x.shape[1], 64), x.dtype)}
-    return CompiledForward(lambda _, x, xp: function(x, xp), parameters, x.shape[1], 1)(
-        parameters, x
-    )
+    return CompiledForward(lambda _, x, xp: function(x, xp), [parameters], x.shape)(x)[0]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])

@@ -35,7 +35,7 @@ def job(seed):
 def test_a_small_job_imports_nothing_heavy():
     process = python("""
 import sys, gpunn
-gpunn.train([[0.], [1.]], [0, 1], epochs=2).predict([[0.]])
+gpunn.train([[0.], [1.]], [0, 1], epochs=2).predict([[0.], [1.]])
 print({"cupy", "llvmlite", "pandas", "sklearn", "scipy", "rich", "tqdm"} & set(sys.modules))""")
     assert process.communicate()[0] == "set()\n"
 
