@@ -161,7 +161,7 @@ def large_frames():
         gpunn.train(*mixed_frame(rows), device="cpu", **options)
         return min(np.diff(ends)) / rows
 
-    for options in {}, {"hidden": 32}:
+    for options in {}, {"hidden": 32, "engine": "compiled"}:
         small, large = per_row(64_000, **options), per_row(512_000, **options)
         with mock.patch.object(Device, "free_bytes", lambda device: 2**29):
             streamed = per_row(512_000, **options)

@@ -13,6 +13,7 @@ ENGINES = ("auto", "eager", "compiled")
 _COMPILE_SECONDS = 0.25
 _GPU_START_SECONDS = 3.0  # importing CuPy, starting CUDA and compiling
 _CALL_SECONDS = 0.05  # Python looks up this often, for Ctrl-C, progress and divergence
+_LONGER_ON_CPU = 4  # for compiled calls: the estimate is for slow cores, and a call costs 0.3 ms
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,8 @@ class Cost:
     def steps_per_call(self, engine: str, device: Device, steps_per_epoch: int) -> int:
         # With one step in an epoch, all of a call's steps share one order.
         limit = 2**24 // (self.members * (self.batch if steps_per_epoch > 1 else 8))
-        return max(1, min(int(_CALL_SECONDS / self.seconds(engine, device)), limit))
+        seconds = _CALL_SECONDS * (_LONGER_ON_CPU if (engine, device) == ("compiled", CPU) else 1)
+        return max(1, min(int(seconds / self.seconds(engine, device)), limit))
 
     def require_memory(self, itemsize: int, device: Device) -> None:
         # A weight has its gradient, two moments and a few copies; a unit has z, a and d_z.
