@@ -17,7 +17,7 @@ from gpunn.errors import (
 )
 from gpunn.model import Model, load
 from gpunn.network.activations import LeakyReLU
-from gpunn.network.losses import BinaryCrossEntropy, CrossEntropy, Huber, Tweedie
+from gpunn.network.losses import BinaryCrossEntropy, CrossEntropy, Huber, Quantile, Tweedie
 from gpunn.network.optimizers import SGD, Adam
 from gpunn.network.schedules import Cosine, Cyclic, Exponential, Linear
 from gpunn.training.api import train, tune
@@ -45,6 +45,7 @@ __all__ = [
     "Model",
     "ModelFileError",
     "OutOfMemoryError",
+    "Quantile",
     "RankError",
     "TraceError",
     "Tweedie",

@@ -17,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-_COMMANDS = fit.train, fit.tune, use.predict, use.evaluate
+_COMMANDS = fit.train, fit.tune, use.predict, use.evaluate, use.explain, use.export
 for command in *_COMMANDS, bench.bench, bench.timings, bench.devices:
     app.command()(command)
 

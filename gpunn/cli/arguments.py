@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from gpunn.cli.files.request import Format
 from gpunn.errors import InputError
+from gpunn.network.losses import Quantile
 
 _READING = "Reading the file (worked out unless given)"
 
@@ -65,6 +66,16 @@ def whole_numbers(flag: str, text: str | None) -> list[int] | None:
         return None if text is None else [int(part) for part in text.replace(",", " ").split()]
     except ValueError:
         raise InputError(f"{flag} takes whole numbers, such as 64,32, not {text!r}.") from None
+
+
+def quantile_loss(text: str, loss: str | None) -> Quantile:
+    if loss not in (None, "quantile"):
+        raise InputError(f"--quantiles sets the loss, so it cannot be {loss}. Drop one of them.")
+    try:
+        return Quantile([float(part) for part in text.replace(",", " ").split()])
+    except ValueError:
+        message = f"--quantiles takes rising fractions, such as 0.1,0.5,0.9, not {text!r}."
+        raise InputError(message) from None
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:

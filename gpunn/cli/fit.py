@@ -65,6 +65,10 @@ def train(
     plot: Annotated[Path | None, typer.Option(help="Where to draw the learning curves.")] = None,
     ignore: Annotated[Names, typer.Option(help="Columns to leave out.")] = None,
     category: Annotated[Names, typer.Option(help="Columns that hold categories.")] = None,
+    quantiles: Annotated[
+        str | None,
+        typer.Option(help="Predict these, such as 0.1,0.5,0.9.", rich_help_panel=_TRAINING),
+    ] = None,
     separator: flags.Separator = None,
     decimal: flags.Decimal = None,
     encoding: flags.TextEncoding = None,
@@ -78,6 +82,8 @@ def train(
     trials, groups = options.pop("trials", 0), options.pop("groups")
     checkpoint, start_file = (options[n] and Path(options[n]) for n in ("checkpoint", "start"))
     options["hidden"] = flags.whole_numbers("--hidden", options["hidden"])
+    if quantiles is not None:
+        options["loss"] = flags.quantile_loss(quantiles, options["loss"])
     options["start"] = start_file and load(start_file)
     config = Config.given(options)
     select(config.device, fallback=config.fallback, worth_a_gpu=False)

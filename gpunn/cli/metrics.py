@@ -50,7 +50,7 @@ def truths(targets: Targets, X: Any, y: Any) -> Host:
     raw = RawTargets.of(y, X, len(X))
     if targets.task == "regression":
         return targets.aligned(raw).astype(np.float64)
-    return targets.encode(raw, "int32")
+    return targets.encode(raw, "float32" if targets.task == "multilabel" else "int32")
 
 
 def _regression_lines(X: Any, truth: Host, parts: list[Part], title: str) -> list[str]:
@@ -60,14 +60,21 @@ def _regression_lines(X: Any, truth: Host, parts: list[Part], title: str) -> lis
         return f"RMSE {rmse:.5g}, MAE {metrics.absolute_error(p, y, CPU.xp).mean():.5g}"
 
     each = [model.predict(X.iloc[rows]) for rows, model in parts]
-    predicted = np.concatenate(each).reshape(truth.shape)
-    names, lines = parts[0][1].fitted.targets.names or range(truth.shape[1]), []
-    for name, p, y in zip(names, predicted.T[:, :, None].astype(float), truth.T[:, :, None]):
-        which, explained = f" of {name}" if truth.shape[1] > 1 else "", "undefined"
+    targets, lines = parts[0][1].fitted.targets, []
+    predicted = np.concatenate(each).reshape(*truth.shape, -1).astype(float)
+    for index, name in enumerate(targets.names or range(targets.width)):
+        is_known = ~np.isnan(truth[:, index])
+        columns, y = predicted[is_known, index], truth[is_known, index, None]
+        which, explained = f" of {name}" if targets.width > 1 else "", "undefined"
+        if not len(y):
+            continue
+        p = targets.best_guess(columns).reshape(y.shape)
         if np.ptp(y):
             explained = f"{metrics.r_squared(p, y, np.ones_like(y), CPU.xp):.4f}"
         lines.append(f"{title} R2{which} {explained}, {figures(p, y)} ({len(y):,} rows)")
         lines.append(f"A constant guess, the mean: R2 0, {figures(np.full_like(y, y.mean()), y)}")
+        for level, share in zip(targets.quantiles, (y <= columns).mean(axis=0)):
+            lines.append(f"At or below the {level:g} quantile{which}: {share:.1%} of rows")
     return lines
 
 
@@ -75,7 +82,7 @@ def _classify(X: Any, truth: Host, parts: list[Part]) -> _Classified:
     """A chunk of rows at a time, since every row's probabilities may not fit in memory."""
     model, done = parts[0][1], 0
     is_multilabel = model.task == "multilabel"
-    sizes = truth.sum(axis=0) if is_multilabel else np.bincount(truth[:, 0])
+    sizes = np.nansum(truth, axis=0) if is_multilabel else np.bincount(truth[:, 0])
     ranked = np.argsort(-sizes, kind="stable")[:_MOST_CLASSES_RANKED]
     size, chunks = max(1, _CHUNK_CELLS // (np.asarray(model.classes).size + X.shape[1])), []
     for rows, model in parts:
@@ -89,19 +96,24 @@ def _classify(X: Any, truth: Host, parts: list[Part]) -> _Classified:
                 best = p.argmax(axis=1, keepdims=True)
                 chunks.append((best, np.take_along_axis(p, true, axis=1), p[:, ranked]))
     predicted, likelihood, scores = map(np.concatenate, zip(*chunks))
-    is_in = truth[:, ranked] == 1 if is_multilabel else truth == ranked
+    is_in = truth[:, ranked] if is_multilabel else truth == ranked
     auc = metrics.auc(scores, is_in, np.ones((len(truth), 1)), CPU.xp)
     return _Classified(truth, predicted, likelihood, auc)
 
 
 def _class_lines(results: _Classified, title: str) -> list[str]:
-    def log_loss(likelihood: Host) -> float:
-        return float(abs(metrics.log_loss(likelihood, CPU.xp).mean()))
+    truth, is_known = results.truth, ~np.isnan(results.truth)
 
-    truth = results.truth
-    right = (results.predicted == truth).all(axis=1)
-    shares = np.stack([np.bincount(column)[column] / len(column) for column in truth.T], axis=1)
-    commonest = np.unique(truth, axis=0, return_counts=True)[1].max() / len(truth)
+    def log_loss(likelihood: Host) -> float:
+        return float(abs(metrics.log_loss(likelihood[is_known][:, None], CPU.xp).mean()))
+
+    def are_right(predicted: Host) -> Host:
+        return np.asarray(((predicted == truth) | ~is_known).all(axis=1)[is_known.any(axis=1)])
+
+    labels = np.where(is_known, truth + 1, 0).astype(np.intp)  # 0 is missing
+    shares = np.stack([np.bincount(c)[c] / max(1, np.count_nonzero(c)) for c in labels.T], axis=1)
+    answers, counts = np.unique(labels, axis=0, return_counts=True)
+    right, commonest = are_right(results.predicted), are_right(answers[counts.argmax()] - 1).mean()
     return [
         f"{title} accuracy {right.mean():.4f} ({right.sum():,} of {len(right):,}), "
         f"log-loss {log_loss(results.likelihood):.4f}, AUC {results.auc:.4f}",

@@ -115,9 +115,12 @@ def _read(path: Path, wanted: Wanted, given: Format) -> FileTable:
 
 
 def _with_targets(table: FileTable, given: Format) -> FileTable:
-    """Only rows that have all their targets."""
+    """Only rows that have all their targets, unless there are several columns of them."""
     gaps = table.y.isna().to_numpy()
     if not gaps.any():
+        return table
+    if gaps.shape[1] > 1 and not given.drops_missing_targets:
+        say(f"  missing targets, which count nowhere: {np.count_nonzero(gaps):,} of {gaps.size:,}")
         return table
     if not given.drops_missing_targets:
         raise InputError(

@@ -1,7 +1,8 @@
-"""`gpunn predict` and `gpunn evaluate`."""
+"""The commands that use a saved model."""
 
 import csv
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,13 +10,21 @@ import typer
 
 from gpunn.backend.device import Host
 from gpunn.cli import arguments as flags
+from gpunn.cli.effects import plot_effects
+from gpunn.cli.files.request import FileTable
 from gpunn.cli.metrics import report
 from gpunn.cli.reading import read_for_model, split_names
+from gpunn.cli.terminal import say
 from gpunn.errors import InputError
 from gpunn.escaping import as_cell, printable
+from gpunn.figures import image_format
 from gpunn.model import Model, load
 
 _CHUNK_ROWS = 10_000
+_BAR_WIDTH = 30
+_Target = Annotated[
+    list[str] | None, typer.Option(help="The column of true answers, if it has a new name.")
+]
 
 
 def predict(
@@ -25,6 +34,10 @@ def predict(
     probabilities: Annotated[
         bool, typer.Option("--probabilities", help="After the label, a column for each class.")
     ] = False,
+    interval: Annotated[
+        float | None,
+        typer.Option(help="Add the ends of an interval with this coverage, such as 0.9."),
+    ] = None,
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Pass it through, such as an id.")
     ] = None,
@@ -41,6 +54,10 @@ def predict(
     model = load(model_file, device, fallback=fallback)
     if probabilities and model.classes is None:
         raise InputError("This model predicts numbers, so it has no --probabilities.")
+    if interval is not None and model.classes is not None:
+        raise InputError(
+            "This model predicts classes, so it has no --interval. Use --probabilities."
+        )
     table = read_for_model(
         file,
         model.fitted.encoding,
@@ -50,6 +67,10 @@ def predict(
     )
     blocks = [([name], np.array(cells, object)[:, None]) for name, cells in table.kept.items()]
     blocks += _predictions(model, table.X, probabilities)
+    if interval is not None:
+        for end, values in zip(("low", "high"), model.predict_interval(table.X, interval)):
+            names = [f"{name} {end}" for name in _target_names(model)]
+            blocks.append((names, values.reshape(len(values), -1)))
 
     writer = csv.writer(sys.stdout, lineterminator="\n")
     writer.writerow(_as_text(name) for names, _ in blocks for name in names)
@@ -62,9 +83,7 @@ def evaluate(
     context: typer.Context,
     model_file: flags.ModelFile,
     file: flags.File,
-    target: Annotated[
-        list[str] | None, typer.Option(help="The column of true answers, if it has a new name.")
-    ] = None,
+    target: _Target = None,
     device: flags.Device = "cpu",
     fallback: flags.Fallback = False,
     separator: flags.Separator = None,
@@ -77,23 +96,77 @@ def evaluate(
 ) -> None:
     """Report how well a model predicts a table that has the true answers."""
     model = load(model_file, device, fallback=fallback)
-    targets = split_names(target) or model.fitted.targets.names
+    table = _read_with_targets(file, model, context)
+    report(table.X, table.y, [(slice(None), model)], "Test")
+
+
+def explain(
+    context: typer.Context,
+    model_file: flags.ModelFile,
+    file: flags.File,
+    plot: Annotated[
+        Path | None, typer.Option(help="Where to draw the prediction along the leading columns.")
+    ] = None,
+    target: _Target = None,
+    device: flags.Device = "cpu",
+    fallback: flags.Fallback = False,
+    separator: flags.Separator = None,
+    decimal: flags.Decimal = None,
+    encoding: flags.TextEncoding = None,
+    day_first: flags.DayFirst = None,
+    header: flags.Header = None,
+    missing: flags.Missing = None,
+    drop_missing_targets: flags.DropMissingTargets = False,
+) -> None:
+    """Rank the columns of a table with answers, by the rise in loss when each is shuffled."""
+    flags.check_outputs([plot], [model_file, file])
+    if plot:
+        image_format(plot)
+    model = load(model_file, device, fallback=fallback)
+    table = _read_with_targets(file, model, context)
+    rises = model.importances(table.X, table.y)
+    print(f"{'rise in loss':>12}  {'':{_BAR_WIDTH}}  column")
+    for name, rise in rises.items():
+        bar = "#" * round(_BAR_WIDTH * rise / rises.max()) if 0 < rise < np.inf else ""
+        print(f"{rise:12.4g}  {bar:{_BAR_WIDTH}}  {printable(name)}")
+    if plot:
+        plot_effects(model, table.X, rises, _output_names(model), plot)
+        say(f"Drew the leading columns in {plot}")
+
+
+def export(
+    model_file: flags.ModelFile,
+    output: Annotated[Path, typer.Argument(help="Such as model.onnx.", show_default=False)],
+) -> None:
+    """Write a model as one ONNX graph, from raw columns to the prediction."""
+    flags.check_outputs([output], [model_file])
+    load(model_file).to_onnx(output)
+    say(f"Wrote {output}")
+
+
+def _read_with_targets(file: Path, model: Model, context: typer.Context) -> FileTable:
+    fitted = model.fitted
+    targets = split_names(context.params["target"]) or fitted.targets.names
     if not targets:
         raise InputError("This model's target had no name. Say which column it is with --target.")
-    table = read_for_model(
-        file,
-        model.fitted.encoding,
-        model.fitted.targets,
-        flags.file_format(context.params),
-        targets,
-    )
-    report(table.X, table.y, [(slice(None), model)], "Test")
+    given = flags.file_format(context.params)
+    return read_for_model(file, fitted.encoding, fitted.targets, given, targets)
+
+
+def _target_names(model: Model) -> list[str]:
+    targets = model.fitted.targets
+    return targets.names or [f"prediction{index or ''}" for index in range(targets.width)]
+
+
+def _output_names(model: Model) -> list[str]:
+    """For each column of `predict`."""
+    names, levels = _target_names(model), model.fitted.targets.quantiles
+    return [f"{name} {level:g}" for name in names for level in levels] or names
 
 
 def _predictions(model: Model, X: Any, probabilities: bool) -> list[tuple[list[Any], Host]]:
     """Blocks of columns, each with their names."""
-    targets = model.fitted.targets
-    names = targets.names or [f"prediction{index or ''}" for index in range(targets.width)]
+    targets, names = model.fitted.targets, _output_names(model)
     if not probabilities or model.classes is None:
         return [(names, model.predict(X).reshape(len(X), -1))]
     shares, classes = model.predict_proba(X), model.classes.tolist()

@@ -3,7 +3,7 @@
 import copy
 import operator
 import os
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,12 +18,17 @@ from gpunn.files import write_atomically
 from gpunn.interface import Array
 from gpunn.model import migrations, storage
 from gpunn.model.description import describe, restore
+from gpunn.model.export import onnx_model
 from gpunn.model.fitted import Fitted
-from gpunn.model.prediction import map_outputs
+from gpunn.model.importances import importances
+from gpunn.model.intervals import centre_and_doubt
+from gpunn.model.jacobian import jacobian
+from gpunn.model.prediction import Finish, map_outputs
 from gpunn.network import metrics
 from gpunn.network.activations import ACTIVATIONS, Activation
-from gpunn.network.losses import predictions
-from gpunn.tables.intake import is_float64
+from gpunn.network.links import LINKS, RANGES, predictions
+from gpunn.network.network import Network
+from gpunn.tables.intake import Table, is_float64
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.record import read_record
 from gpunn.tables.tasks import Task
@@ -80,7 +85,9 @@ class Model:
     @property
     def members(self) -> list["Model"]:
         """Each network, as a model of its own."""
-        return [Model(replace(self.fitted, members=[m]), self._device) for m in self.fitted.members]
+        members = self.fitted.members
+        fitted = self.fitted if len(members) == 1 else replace(self.fitted, intervals=None)
+        return [Model(replace(fitted, members=[member]), self._device) for member in members]
 
     @property
     def weights(self) -> list[tuple[Host, Host]]:
@@ -120,12 +127,12 @@ class Model:
 
     def predict(self, X: Any) -> Any:
         """Labels, one-hot rows or numbers, in the form that `y` was given."""
-        return like(self._map(X, self._decode), X)
+        return like(self._map(X, lambda x, z: self._decode(z)), X)
 
     def predict_proba(self, X: Any) -> Any:
         """A column for each of `classes`. Rows sum to 1, unless the task is multilabel."""
         self._require_classes()
-        return like(self._map(X, self._average, proba=True), X)
+        return like(self._map(X, lambda x, z: self._average(z), proba=True), X)
 
     def predict_members(self, X: Any, *, probabilities: bool = False) -> Any:
         """Each member's `predict`, or its `predict_proba`, along a new first axis."""
@@ -133,15 +140,82 @@ class Model:
             self._require_classes()
         finish = self._average if probabilities else self._decode
 
-        def each(outputs: Array) -> Array:
+        def each(x: Array, outputs: Array) -> Array:
             decoded = [finish(z[None]) for z in outputs]
             return device_of(decoded[0]).xp.stack(decoded, axis=1)
 
         return like(self._map(X, each, proba=probabilities).swapaxes(0, 1), X)
 
+    def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Any, Any]:
+        """`(low, high)`, between which about this share of the targets of new rows will fall."""
+        intervals, targets, link = self.fitted.intervals, self.fitted.targets, self.fitted.link
+        if self.task != "regression":
+            raise InputError(
+                "This model predicts classes, so it has no intervals. Use predict_proba."
+            )
+        if intervals is None:
+            raise InputError(
+                "This model has no held-out errors to make intervals from: it held no rows out, "
+                "was interrupted, is one member of several, or is from 0.1.0. Train one to the "
+                "end, with validation=0.2 if its recipe holds none out."
+            )
+        scores = intervals.scores_for(coverage)
+
+        def ends(x: Array, z: Array) -> Host:
+            each = LINKS[link](to_host(z), CPU.xp)
+            centre, doubt = centre_and_doubt(each.mean(axis=0), each.std(axis=0), targets)
+            reach = scores * intervals.spread(x, centre, doubt)
+            amounts = np.stack([centre - reach, centre + reach], axis=1).clip(*RANGES[link])
+            return np.asarray(targets.in_units(amounts.astype(z.dtype)))
+
+        low, high = self._map(X, ends).swapaxes(0, 1)[..., 0 if targets.is_flat else slice(None)]
+        return like(low, X), like(high, X)
+
+    def importances(self, X: Any, y: Any, sample_weight: Any = None, *, seed: int = 0) -> Any:
+        """A pandas Series, largest first, of the rise in loss when each column is permuted."""
+        import pandas as pd
+
+        rises = importances(self.fitted, self._device, X, y, sample_weight, seed)
+        series = pd.Series(rises, self.fitted.encoding.names, name="rise in loss")
+        return series.sort_values(ascending=False, kind="stable")
+
+    def jacobian(self, X: Any) -> Any:
+        """The slopes of `predict`, or for classes of `predict_proba`, as (rows, outputs, columns).
+
+        Columns are in training's order. A date's slope is by the second. A category, or a missing
+        cell, has a slope of 0.
+        """
+        table = self.fitted.select(X, self._device)
+        with device_of(table).current():
+            return like(jacobian(self.fitted, table), X)
+
+    def encode(self, X: Any) -> Any:
+        """The matrix that `weights` acts on. Rows that trained as sparse come back sparse."""
+        encoding, table = self.fitted.encoding, self.fitted.select(X, self._device)
+        if encoding.keeps_sparse(table):
+            return encoding.sparse_rows(table, slice(None)).copy()
+        with device_of(table).current():
+            inputs = encoding.whole(table)
+            return like(inputs.copy() if inputs is table else inputs, X)
+
+    def features(self, X: Any) -> Any:
+        """The last hidden layer, with members side by side; with no hidden layer, `encode`."""
+        fitted, body = self.fitted, Network(self.fitted.network.layers[:-1])
+        if not body.layers:
+            return self.encode(X)
+
+        def side_by_side(x: Array, hidden: Array) -> Array:
+            return device_of(hidden).xp.concat(list(hidden), axis=1)
+
+        members = [{p.name: own[p.name] for p in body.parameters} for own in fitted.parameters]
+        with self._working_on(table := fitted.select(X, self._device)):
+            job = body, members, fitted.encoding, table, self._device, side_by_side
+            return like(map_outputs(*job), X)
+
     def score(self, X: Any, y: Any) -> float:
         """Accuracy, with a multilabel row right only if all its labels are; or R² for numbers."""
-        predicted = to_host(self._map(X, self._decode))
+        predicted = to_host(self._map(X, lambda x, z: self._decode(z)))
+        predicted = self.fitted.targets.best_guess(predicted)
         if not len(predicted):
             raise InputError("X has no rows to score.")
         truth = self.fitted.targets.aligned(RawTargets.of(y, X, len(predicted)))
@@ -156,6 +230,10 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file. A file already at `path` is replaced only on success."""
         write_atomically(path, storage.pack("model", *describe(self.fitted)))
+
+    def to_onnx(self, path: str | os.PathLike[str]) -> None:
+        """Write one ONNX graph, from raw columns to the prediction. This needs the onnx extra."""
+        write_atomically(path, onnx_model(self.fitted).SerializeToString())
 
     def __getstate__(self) -> dict[str, Any]:
         """The model's file, which every later release can open, and the code that it lacks."""
@@ -178,23 +256,24 @@ class Model:
         shape = (f"{count} x " if count > 1 else "") + "-".join(map(str, sizes))
         return f"<gpunn.Model: {self.task}, {shape}, {self.engine} on {self.device}>"
 
-    def _map(self, X: Any, finish: Callable[[Array], Array], *, proba: bool = False) -> Array:
+    def _map(self, X: Any, finish: Finish, *, proba: bool = False) -> Array:
         needs_digits = proba or self.task == "regression"
         fitted, device = self.fitted, self._device
         if device == CPU and (record := read_record(fitted.encoding, X)):
             fitted = fitted.in_float64 if needs_digits and record.is_float64 else fitted
             with np.errstate(all="ignore"):
                 x = fitted.encoding.assemble(record.numbers, record.codes)
-                return finish(fitted.row_forward(x))
-        table = fitted.encoding.select(X, others=fitted.targets.names or (), device=device)
-        fitted.encoding.warn_of_unseen(table)
+                return finish(x, fitted.row_forward(x))
+        table = fitted.select(X, device)
         if needs_digits and is_float64(table):
             fitted = fitted.in_float64
-        members = [member.parameters for member in fitted.members]
         is_one_row = device == CPU and table.shape[0] == 1 and not is_sparse(table)
-        job = fitted.network, members, fitted.encoding, table, device, finish
-        with (device_of(table) if device == CPU else device).current():
+        job = fitted.network, fitted.parameters, fitted.encoding, table, device, finish
+        with self._working_on(table):
             return map_outputs(*job, fitted.row_forward if is_one_row else None)
+
+    def _working_on(self, table: Table) -> AbstractContextManager[None]:
+        return (device_of(table) if self._device == CPU else self._device).current()
 
     def _average(self, outputs: Array) -> Array:
         members, rows, width = outputs.shape

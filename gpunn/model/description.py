@@ -8,6 +8,7 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.errors import InputError, ModelFileError
 from gpunn.model.fitted import Fitted, Member
+from gpunn.model.intervals import Intervals
 from gpunn.network import layers
 from gpunn.network.activations import ACTIVATIONS, Activation
 from gpunn.network.layers import Activate, Layer
@@ -35,6 +36,8 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
         arrays |= {f"statistics.{own.column}": own.inputs, f"values.{own.column}": own.values}
     if targets.centre is not None and targets.scale is not None:
         arrays |= {"targets.centre": targets.centre, "targets.scale": targets.scale}
+    if fitted.intervals:
+        arrays |= {f"intervals.{name}": array for name, array in vars(fitted.intervals).items()}
     description = {
         "layers": describe_layers(fitted.network),
         "activation": describe_part(fitted.network.activation, ACTIVATIONS),
@@ -50,6 +53,7 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
         "targets": {
             **{n: getattr(targets, n) for n in ("task", "width", "is_flat", "dtype", "names")},
             "spans_decades": targets.spans_decades,
+            "quantiles": targets.quantiles,
             "spellings": [asdict(spelling) for spelling in targets.spellings],
         },
         "classes": None,
@@ -109,6 +113,7 @@ def restore(description: Any, arrays: dict[str, Host], activation: Activation | 
         description["recipe"],
         description["engine"],
         description["trials"],
+        Intervals(**intervals) if (intervals := section("intervals.")) else None,
     )
 
 

@@ -4,11 +4,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from gpunn.backend.device import CPU, Host
+from gpunn.backend.device import CPU, Device, Host
 from gpunn.engines.forward import Outputs, compiled_forward, eager_forward
+from gpunn.model.intervals import Intervals
 from gpunn.network.losses import Loss
 from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
+from gpunn.tables.intake import Table
 from gpunn.tables.targets import Targets
 
 
@@ -23,18 +25,30 @@ class Member:
 class Fitted:
     network: Network
     members: list[Member]
-    link: str  # a key of network.losses.LINKS
+    link: str  # a key of network.links.LINKS
     loss: Loss | None  # None for a user's own, once stored: a file holds no code
     encoding: Encoding
     targets: Targets
     recipe: str
     engine: str
     trials: list[dict[str, Any]] | None = None  # of the search that found it
+    intervals: Intervals | None = None  # if it predicts numbers, and had rows held out
+
+    @property
+    def parameters(self) -> list[dict[str, Host]]:
+        """Each member's."""
+        return [member.parameters for member in self.members]
+
+    def select(self, X: Any, device: Device) -> Table:
+        """The columns of a user's rows that the model takes."""
+        table = self.encoding.select(X, others=self.targets.names or (), device=device)
+        self.encoding.warn_of_unseen(table)
+        return table
 
     @cached_property
     def row_forward(self) -> Outputs:
         """For one row on the CPU. It is kept, since a service will ask again."""
-        members = [member.parameters for member in self.members]
+        members = self.parameters
         if len(members) == 1:
             return eager_forward(self.network.outputs, members, CPU)
         return compiled_forward(self.network.outputs, members, (1, self.encoding.width))

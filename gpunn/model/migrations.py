@@ -21,12 +21,6 @@ from gpunn.tables.spelling import Spelling
 from gpunn.tables.targets import Targets
 
 _FIRST_YEAR_1 = 1976  # format 1 read two-digit years as within fifty years of 2026
-_LOSSES_1: dict[str, losses.Loss] = {  # format 1 kept only the loss's link
-    "identity": losses.Squared(),
-    "exp": losses.Poisson(),
-    "softmax": losses.CrossEntropy(),
-    "sigmoid": losses.BinaryCrossEntropy(),
-}
 
 
 def upgrade(description: Any, arrays: dict[str, Host], version: int) -> None:
@@ -67,7 +61,7 @@ def _recipe_1(
     }
     if not is_scaled and link == "sigmoid" and is_squashed[task]:
         return "classic", losses.SigmoidSquared()
-    return "tabular" if is_scaled else "plain", _LOSSES_1[link]
+    return "tabular" if is_scaled else "plain", losses.BY_LINK[link]
 
 
 def _network_1(matrices: list[Host], activation: Any, is_scaled: bool) -> Network:

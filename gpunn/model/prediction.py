@@ -1,7 +1,7 @@
 """Running a network over any number of rows, in bounded memory."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,7 +12,9 @@ from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import Table
 
-_CHUNK_CELLS = 2**21
+CHUNK_CELLS = 2**21
+# From some rows' inputs and their raw outputs, (members, rows, outputs), to a result for each row.
+Finish: TypeAlias = Callable[[Array, Array], Array]
 
 
 @np.errstate(all="ignore")
@@ -22,29 +24,34 @@ def map_outputs(
     encoding: Encoding,
     table: Table,
     device: Device,
-    finish: Callable[[Array], Array],
+    finish: Finish,
     forward: Outputs | None = None,
 ) -> Array:
-    """Join what `finish` makes of the raw outputs, (members, rows, outputs), chunk by chunk."""
+    """Join what `finish` makes of each chunk of rows."""
     rows, home = table.shape[0], device_of(table)
     is_sparse = device == CPU and encoding.keeps_sparse(table)
     if is_sparse:
         forward = eager_forward(network.outputs, members, CPU)
     forward = forward or choose_forward(network.outputs, members, (rows, encoding.width), device)
-    size = max(
-        1,
-        _CHUNK_CELLS
-        // max(1 if is_sparse else encoding.width, network.dense[-1].outputs * len(members)),
-    )
-    result: Any = None
-    for start in range(0, max(1, rows), size):
-        part = slice(start, start + size)
+    cells = max(1 if is_sparse else encoding.width, network.dense[-1].outputs * len(members))
+
+    def of_chunk(part: slice) -> Array:
         x = (
             encoding.sparse_rows(table, part)
             if is_sparse
             else device.put(encoding.rows(table, part))
         )
-        piece = finish(to_host(forward(x)) if home == CPU else forward(x))
+        return finish(x, to_host(forward(x)) if home == CPU else forward(x))
+
+    return map_chunks(of_chunk, rows, cells)
+
+
+def map_chunks(of_chunk: Callable[[slice], Array], rows: int, cells: int) -> Array:
+    """`cells` is about how many numbers a row needs along the way."""
+    size = max(1, CHUNK_CELLS // cells)
+    result: Any = None
+    for start in range(0, max(1, rows), size):
+        piece = of_chunk(part := slice(start, start + size))
         if rows <= size:
             return piece
         if result is None:

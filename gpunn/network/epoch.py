@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from gpunn.interface import Array, Arrays, Namespace, Rows
 from gpunn.network import metrics
 from gpunn.network.layers import column_sum
-from gpunn.network.losses import LINKS, BinaryCrossEntropy, CrossEntropy, Loss
+from gpunn.network.links import LINKS, row_sum
+from gpunn.network.losses import BinaryCrossEntropy, CrossEntropy, Loss, SkippingGaps
 from gpunn.network.network import Network
 from gpunn.network.step import as_targets
 
@@ -29,8 +30,8 @@ class EpochEnd:
     def evaluate(self, variables: Arrays, rows: Rows, xp: Namespace) -> Arrays:
         """The loss, at each temperature if there are any, and the metrics that are sums."""
         z = self.network.outputs(self._copy(variables, self.judged), rows.x, xp)
-        y, predicted = as_targets(rows.y, z, xp), LINKS[self.loss.link](z, xp)
-        by_row = {name: f(predicted, y, xp) for name, f in metrics.BY_ROW[self.task].items()}
+        y = as_targets(rows.y, z, xp)
+        by_row = self._metrics(LINKS[self.loss.link](z, xp), y, xp)
         if "doubt" not in variables:
             by_row["loss"] = self.loss.value(z, y, xp)
         for index, name in enumerate(TEMPERATURES if "doubt" in variables else ()):
@@ -47,6 +48,14 @@ class EpochEnd:
             for source, copy in ((self.judged, BEST), (BEST, FORMER_BEST))
             for name, values in self._copy(variables, source).items()
         }
+
+    def _metrics(self, p: Array, y: Array, xp: Namespace) -> Arrays:
+        """With gaps among the targets, also the share of each row's that is "known"."""
+        by_row = {}
+        if isinstance(self.loss, SkippingGaps):
+            by_row["known"] = row_sum(xp.astype(y == y, y.dtype), xp) / y.shape[1]
+            p, y = xp.where(y == y, p, 0.0), xp.where(y == y, y, 0.0)
+        return by_row | {name: f(p, y, xp) for name, f in metrics.BY_ROW[self.task].items()}
 
     def _copy(self, variables: Arrays, prefix: str) -> Arrays:
         return {p.name: variables[prefix + p.name] for p in self.network.parameters}

@@ -4,13 +4,16 @@
 turns `z` into a prediction.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from numbers import Real
 from typing import ClassVar, Protocol, runtime_checkable
 
 from gpunn.errors import InputError
 from gpunn.interface import Array, Namespace
 from gpunn.network.activations import sigmoid
+from gpunn.network.links import LINKS, row_sum, softmax
 
 
 @runtime_checkable
@@ -23,15 +26,6 @@ class Loss(Protocol):
     def slope(self, z: Array, y: Array, xp: Namespace) -> Array: ...
 
 
-def row_sum(values: Array, xp: Namespace) -> Array:
-    return xp.sum(values, axis=1, keepdims=True)
-
-
-def softmax(z: Array, xp: Namespace) -> Array:
-    e = xp.exp(z - xp.max(z, axis=1, keepdims=True))
-    return e / row_sum(e, xp)
-
-
 def log_softmax(z: Array, xp: Namespace) -> Array:
     shifted = z - xp.max(z, axis=1, keepdims=True)
     return shifted - xp.log(row_sum(xp.exp(shifted), xp))
@@ -39,29 +33,6 @@ def log_softmax(z: Array, xp: Namespace) -> Array:
 
 def softplus(z: Array, xp: Namespace) -> Array:
     return xp.maximum(z, 0.0) + xp.log1p(xp.exp(-xp.abs(z)))
-
-
-LINKS: dict[str, Callable[[Array, Namespace], Array]] = {
-    "identity": lambda z, xp: z,
-    "exp": lambda z, xp: xp.exp(z),
-    "sigmoid": sigmoid,
-    "softmax": softmax,
-}
-
-
-def predictions(z: Array, link: str, task: str, xp: Namespace) -> Array:
-    """Raw outputs as numbers, or as probabilities with a column per class."""
-    values = LINKS[link](z, xp)
-    if task == "regression" or link == "softmax":
-        return values
-    if link != "sigmoid":  # a regression loss on 0/1 targets can overshoot
-        values = xp.minimum(xp.maximum(values, 0.0), 1.0)
-    if task == "multilabel":
-        return values
-    if z.shape[1] == 1:
-        return xp.concat([LINKS[link](-z, xp) if link == "sigmoid" else 1 - values, values], axis=1)
-    values = values + xp.finfo(values.dtype).smallest_normal  # a row of zeros becomes uniform
-    return values / row_sum(values, xp)
 
 
 @dataclass(frozen=True)
@@ -195,6 +166,59 @@ class Tweedie:
         return xp.exp((2 - self.power) * z) - y * xp.exp((1 - self.power) * z)
 
 
+@dataclass(frozen=True)
+class Quantile:
+    """The pinball loss, which learns the values that these shares of the targets fall below."""
+
+    levels: float | Sequence[float] = (0.1, 0.5, 0.9)
+    link: ClassVar[str] = "identity"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.levels, Iterable):
+            object.__setattr__(self, "levels", tuple(self.levels))  # so that it can be hashed
+        each = self.levels if isinstance(self.levels, tuple) else (self.levels,)
+        are_numbers = each and all(isinstance(level, Real) for level in each)
+        if not (are_numbers and all(a < b for a, b in pairwise([0, *each, 1]))):
+            raise InputError(f"Quantile's levels must rise from above 0 to below 1, not {each}.")
+
+    def value(self, z: Array, y: Array, xp: Namespace) -> Array:
+        return row_sum((z - y) * self.slope(z, y, xp), xp)
+
+    def slope(self, z: Array, y: Array, xp: Namespace) -> Array:
+        """`z` has all the targets for the first level, then all for the next, and so does `y`."""
+        levels = self.levels if isinstance(self.levels, Sequence) else [self.levels]
+        column = xp.arange(z.shape[1], dtype=z.dtype, device=z.device)
+        level = xp.zeros_like(column)
+        for index, share in enumerate(levels):
+            level = xp.where(column >= index * z.shape[1] / len(levels), float(share), level)
+        return xp.astype(z > y, z.dtype) - level
+
+
+@dataclass(frozen=True)
+class SkippingGaps:
+    """Any loss that is a sum over outputs, to which a missing (NaN) target adds nothing."""
+
+    loss: Loss
+
+    @property
+    def link(self) -> str:
+        return self.loss.link
+
+    def value(self, z: Array, y: Array, xp: Namespace) -> Array:
+        blank, met = self._filling(z, xp)
+        filled = self.loss.value(xp.where(y == y, z, blank), xp.where(y == y, y, met), xp)
+        gaps = row_sum(xp.astype(y != y, z.dtype), xp)
+        return filled - self.loss.value(blank, met, xp) * (gaps / z.shape[1])
+
+    def slope(self, z: Array, y: Array, xp: Namespace) -> Array:
+        known = xp.where(y == y, y, self._filling(z, xp)[1])
+        return xp.where(y == y, self.loss.slope(z, known, xp), 0.0)
+
+    def _filling(self, z: Array, xp: Namespace) -> tuple[Array, Array]:
+        """An output, and the target that it meets exactly."""
+        return xp.zeros_like(z), LINKS[self.link](xp.zeros_like(z), xp)
+
+
 LOSSES: dict[str, type[Loss]] = {
     "cross_entropy": CrossEntropy,
     "binary_cross_entropy": BinaryCrossEntropy,
@@ -203,4 +227,11 @@ LOSSES: dict[str, type[Loss]] = {
     "huber": Huber,
     "poisson": Poisson,
     "tweedie": Tweedie,
+    "quantile": Quantile,
+}
+BY_LINK: dict[str, Loss] = {  # the usual loss, where only a model's link is known
+    "identity": Squared(),
+    "exp": Poisson(),
+    "softmax": CrossEntropy(),
+    "sigmoid": BinaryCrossEntropy(),
 }

@@ -51,6 +51,14 @@ class Network:
                 d_y = layer.backward(variables, saved[index], d_y, xp)
         return gradients
 
+    def input_gradient(
+        self, variables: Arrays, saved: list[Any], d_y: Array, xp: Namespace
+    ) -> Array:
+        """Backprop all the way to the inputs."""
+        for layer, own in zip(reversed(self.layers), reversed(saved)):
+            d_y = layer.backward(variables, own, d_y, xp)
+        return d_y
+
     def outputs(self, parameters: Arrays, x: Array, xp: Namespace) -> Array:
         return self.feedforward(parameters, x, xp)[0]
 
@@ -69,6 +77,14 @@ class Network:
         """Parameters whose outputs are these ones' over `temperature`."""
         last = self.dense[-1].weights, self.dense[-1].bias
         return parameters | {name: parameters[name] / temperature for name in last}
+
+    def followed_by(self, parameters: Arrays, matrix: Array, shift: Array) -> Arrays:
+        """Parameters whose outputs are these ones' times `matrix`, plus `shift`."""
+        weights, bias = self.dense[-1].weights, self.dense[-1].bias
+        return parameters | {
+            weights: parameters[weights] @ matrix,
+            bias: parameters[bias] @ matrix + shift,
+        }
 
 
 def perceptron(

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from gpunn.interface import Array, Arrays, Namespace, Rows
 from gpunn.network.layers import Parameter, column_sum
-from gpunn.network.losses import Loss, row_sum
+from gpunn.network.links import row_sum
+from gpunn.network.losses import Loss
 from gpunn.network.network import Network
 from gpunn.network.optimizers import Optimizer
 

@@ -268,4 +268,4 @@ class BaseMLP(Parameters, Versioned, ABC):
         network = perceptron([inputs, *map(len, self.intercepts_)], self._activation())
         job = network, [network.named(self._weights(dtype))], Encoding.as_given(inputs, dtype)
         with (device_of(table) if device == CPU else device).current():
-            return beside(map_outputs(*job, table, device, lambda z: finish(to_host(z[0]))), X)
+            return beside(map_outputs(*job, table, device, lambda x, z: finish(to_host(z[0]))), X)

@@ -14,6 +14,7 @@ from sklearn.utils.multiclass import type_of_target, unique_labels
 from gpunn.backend.device import CPU, Host
 from gpunn.errors import InputError
 from gpunn.network import losses, metrics
+from gpunn.network.links import LINKS, predictions
 from gpunn.sklearn.base import BaseMLP
 from gpunn.sklearn.gpu_arrays import on_host, scored
 from gpunn.sklearn.parameters import CONSTRAINTS, LossParameter
@@ -96,7 +97,7 @@ class MLPClassifier(ClassifierMixin, BaseMLP):  # type: ignore[misc]
     def _probabilities(self, z: Host) -> Host:
         if len(self.classes_) == 1:
             return np.ones_like(z)
-        return np.asarray(losses.predictions(z, self._loss().link, self._task, np))
+        return np.asarray(predictions(z, self._loss().link, self._task, np))
 
     def _class_numbers(self, z: Host) -> Host:
         numbers: Host = z.argmax(axis=1) if z.shape[1] > 1 else (z[:, 0] > 0).astype(int)
@@ -171,7 +172,7 @@ class MLPRegressor(RegressorMixin, BaseMLP, LossParameter):  # type: ignore[misc
         return self._fit(X, y, sample_weight, None, incremental=True)
 
     def predict(self, X: Any) -> Any:
-        values = self._map(X, lambda z: losses.LINKS[self.out_activation_](z, np))
+        values = self._map(X, lambda z: LINKS[self.out_activation_](z, np))
         return values[:, 0] if values.shape[1] == 1 else values
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
@@ -191,6 +192,6 @@ class MLPRegressor(RegressorMixin, BaseMLP, LossParameter):  # type: ignore[misc
         return losses.Poisson() if self.loss == "poisson" else losses.Squared()
 
     def _validation_score(self, z: Host, y: Host, weight: Host) -> float:
-        predicted = losses.LINKS[self.out_activation_](z, np)
+        predicted = LINKS[self.out_activation_](z, np)
         score = metrics.r_squared(predicted.astype(float), y.astype(float), weight, CPU.xp)
         return score if np.isfinite(score) else -np.inf

@@ -132,7 +132,8 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     ) -> Self:
         if y is None:
             raise InputError("This estimator requires y to be passed, but the target y is None.")
-        checked = check_array(_checked_targets(X, y), ensure_2d=False, input_name="y")
+        rules = {"ensure_2d": False, "ensure_all_finite": "allow-nan", "input_name": "y"}
+        checked = check_array(_checked_targets(X, y), **rules)
         has_names = column_names(as_frame(y)) and checked.ndim > 1
         self._train(
             X,
@@ -150,10 +151,15 @@ class TabularRegressor(RegressorMixin, _Tabular):  # type: ignore[misc]
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         check_is_fitted(self, "model_")
         check_row_order(X, sample_weight, "sample_weight")
-        truth = self.model_.fitted.targets.aligned(
-            RawTargets.of(y, X, len(as_array_or_frame(y, "y")))
+        targets = self.model_.fitted.targets
+        truth = targets.aligned(RawTargets.of(y, X, len(as_array_or_frame(y, "y"))))
+        predicted = targets.best_guess(self._predicted(X)).reshape(truth.shape)
+        weight = (
+            np.ones(len(truth)) if sample_weight is None else np.asarray(on_host(sample_weight))
         )
-        return scored(r2_score, truth, self.predict(X), sample_weight)
+        columns = zip(truth.T, predicted.T, (truth == truth).T)
+        scores = [r2_score(y[k], p[k], sample_weight=weight[k]) for y, p, k in columns if k.any()]
+        return float(np.mean(scores))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -121,16 +121,16 @@ class Column:
     def code(self, name: str, is_exact: bool) -> int:
         key = str if self.loose_hashes is None else levels.digest
         for written in name, name.strip():
-            if (code := self._exact_codes.get(key(written), -1)) >= 0 or is_exact:
+            if (code := self.exact_codes.get(key(written), -1)) >= 0 or is_exact:
                 return code
-        return self._loose_codes.get(key(levels.loosely(name)), -1)
+        return self.loose_codes.get(key(levels.loosely(name)), -1)
 
     @cached_property
-    def _exact_codes(self) -> dict[str, int]:
+    def exact_codes(self) -> dict[str, int]:
         return {level: code for code, level in enumerate(self.levels)}
 
     @cached_property
-    def _loose_codes(self) -> dict[str, int]:
+    def loose_codes(self) -> dict[str, int]:
         keys = self.loose_hashes or list(map(levels.loosely, self.levels))
         counts = Counter(keys)
         return {key: code for code, key in enumerate(keys) if counts[key] == 1}
@@ -143,12 +143,17 @@ def as_datetimes(seconds: Host, spelling: Spelling) -> Any:
     return pd.to_datetime(moments, utc=bool(spelling.zoned))
 
 
-def without_marks(numbers: Host, spelling: Spelling) -> Host:
-    """NaN in place of each number, such as -999, that the user named as a mark for missing."""
+def numeric_marks(spelling: Spelling) -> list[float]:
+    """The numbers, such as -999, that the user named as marks for missing."""
     marks = []
     for mark in spelling.missing:
         with contextlib.suppress(ValueError):
             marks.append(float(mark))
+    return marks
+
+
+def without_marks(numbers: Host, spelling: Spelling) -> Host:
+    marks = numeric_marks(spelling)
     return np.where(np.isin(numbers, marks), np.nan, numbers) if marks else numbers
 
 

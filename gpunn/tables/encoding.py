@@ -15,6 +15,7 @@ from gpunn.errors import GpunnWarning, InputError
 from gpunn.interface import Array
 from gpunn.tables import sparse
 from gpunn.tables.columns import Column
+from gpunn.tables.cycles import Cycles
 from gpunn.tables.frames import by_position, column_labels, is_frame
 from gpunn.tables.intake import Table, as_rows, as_table, place, take_rows
 from gpunn.tables.names import find_columns, goes_by_name, listed, numbered
@@ -26,8 +27,6 @@ from gpunn.tables.statistics import Statistic
 
 _CHUNK_CELLS = 2**18
 _MANY_ROWS = 20  # enough for some known level to turn up, if the column is the same
-_DAY = 86_400
-_CYCLES = np.array([_DAY, 7 * _DAY, 365.2425 * _DAY])
 
 CellPlace = Callable[[int, int], str]
 
@@ -84,6 +83,20 @@ class Encoding:
     def numeric(self) -> list[int]:
         """The number and date columns."""
         return [index for index, column in enumerate(self.columns) if column.kind != "category"]
+
+    @cached_property
+    def cycles(self) -> Cycles:
+        return Cycles([at for at, i in enumerate(self.numeric) if self.columns[i].kind == "date"])
+
+    @cached_property
+    def sources(self) -> Host:
+        """The column that each input is made from."""
+        numbers = np.array(self.numeric, np.intp)
+        if self.scaling:
+            numbers = np.concatenate([numbers, numbers[self.cycles.sources]])[self.scaling.sources]
+        widths = [(index, self.columns[index].width) for index in self._one_hot.columns]
+        widths += [(statistic.column, statistic.width) for statistic in self.statistics]
+        return np.concatenate([numbers, *(np.full(width, index) for index, width in widths)])
 
     def of_fold(self, fold: int) -> "Encoding":
         """For any rows, the encoding that this fold's rows had in training."""
@@ -163,13 +176,21 @@ class Encoding:
         rest = np.concatenate([self._one_hot.of(codes), *parts], axis=1, dtype=self.dtype)
         return device.xp.concat([scaled, device.put(rest)], axis=1)
 
-    def with_cycles(self, numbers: Host) -> Host:
-        """The number and date columns, followed by when in each cycle each date falls."""
-        if not self._dates:
-            return numbers
-        angles = 2 * math.pi * (numbers[:, self._dates, None] % _CYCLES) / _CYCLES
-        waves = np.stack([np.sin(angles), np.cos(angles)], axis=3).round(9)
-        return np.concatenate([numbers, waves.reshape(len(numbers), 6 * len(self._dates))], axis=1)
+    def slopes(self, table: Table, rows: Host | slice) -> Host:
+        """Of each input by its source, in the user's units. A category's inputs have none."""
+        numbers = to_host(self.parsed(table, rows)[0])
+        if self.scaling is None:
+            return np.ones_like(numbers)
+        plain = np.ones((len(numbers), len(self.numeric)))
+        d_numbers = np.concatenate([plain, np.nan_to_num(self.cycles.slopes(numbers))], axis=1)
+        parts = [self.scaling.slopes(numbers) * d_numbers[:, self.scaling.sources]]
+        parts.append(np.zeros((len(numbers), self._one_hot.width)))
+        for statistic in self.statistics:
+            if len(statistic.values):
+                parts.append(statistic.slopes(numbers[:, self.numeric.index(statistic.column)]))
+            else:
+                parts.append(np.zeros((len(numbers), statistic.width)))
+        return np.concatenate(parts, axis=1)
 
     def keeps_sparse(self, table: Table) -> bool:
         """Whether to use `sparse_rows`."""
@@ -242,11 +263,6 @@ class Encoding:
         return OneHot(self.columns)
 
     @cached_property
-    def _dates(self) -> list[int]:
-        """Their places among the numeric columns."""
-        return [at for at, index in enumerate(self.numeric) if self.columns[index].kind == "date"]
-
-    @cached_property
     def _needs_frame(self) -> bool:
         return any(column.kind != "number" or column.spelling.missing for column in self.columns)
 
@@ -284,7 +300,7 @@ class Encoding:
             self.columns[index].numbers(frame.iloc[:, index], partial(_in_column, locate, index))
             for index in sources
         ]
-        return self.with_cycles(np.stack(values).T) if values else np.empty((len(frame), 0))
+        return self.cycles.appended(np.stack(values).T) if values else np.empty((len(frame), 0))
 
 
 def _in_column(locate: CellPlace, column: int, row: int) -> str:

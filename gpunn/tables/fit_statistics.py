@@ -105,7 +105,8 @@ class Tally:
         shares = weight / total(weight.sum(keepdims=True))
 
         def standard(y: Host) -> Host:
-            y = y - total(shares @ y)
+            mean = total(shares @ np.nan_to_num(y)) / np.maximum(total(shares @ (y == y)), 1e-30)
+            y = np.nan_to_num(y - mean)  # so that a missing target pulls neither way
             return np.asarray(y / np.maximum(np.sqrt(total(shares @ (y * y))), 1e-30))
 
         return standard(y.astype(float).clip(-_WILD, _WILD))

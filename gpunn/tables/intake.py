@@ -36,12 +36,10 @@ def as_table(data: Any, name: str = "X") -> Table:
 
 def as_array_or_frame(data: Any, name: str) -> Any:
     if type(data) is not np.ndarray or data.dtype.names:
-        if is_sparse(data):
-            return data.tocsr()
         try:
-            if (frame := as_frame(data)) is not None:
+            if (frame := None if is_sparse(data) else as_frame(data)) is not None:
                 return frame
-            data = _converted_array(data, name)
+            data = data.tocsr() if is_sparse(data) else _converted_array(data, name)
         except InputError:
             raise
         except (TypeError, ValueError, RuntimeError, BufferError) as error:

@@ -17,7 +17,9 @@ from gpunn.tables.names import column_names
 
 @dataclass(frozen=True)
 class RawTargets:
-    """Targets in the user's own terms, with no missing or infinite cell."""
+    """Targets in the user's own terms, with no infinite cell. Only numbers in one of several
+    columns may be missing, as NaN.
+    """
 
     values: Host  # (rows, columns) of numbers, booleans or text
     is_flat: bool  # given as 1-D
@@ -53,6 +55,10 @@ class RawTargets:
         is_single = self.values.shape[1] == 1
         return column_names(self.source) if is_single else column_labels(self.source)
 
+    @property
+    def gaps(self) -> Host:
+        return np.asarray(self.values != self.values)
+
     def refuse(self, bad: Host, reason: str) -> None:
         """Raise for the first cell that `bad` marks, if there is one."""
         if bad.any():
@@ -86,7 +92,10 @@ def _checked(values: Host, source: Any, name: str) -> Host:
         import pandas as pd
 
         values = values.astype(object)
-        refuse(pd.isna(values), missing)
+        gaps = pd.isna(values)
+        if values.shape[1] == 1 or any(isinstance(cell, str) for cell in values.flat):
+            refuse(gaps, missing)
+        values[gaps] = np.nan
         values = np.frompyfunc(_plain, 1, 1)(values)
         is_text = np.frompyfunc(lambda cell: isinstance(cell, str), 1, 1)(values).astype(bool)
         if is_text.any():
@@ -99,7 +108,8 @@ def _checked(values: Host, source: Any, name: str) -> Host:
             f"{name} must hold numbers of at most 64 bits, booleans or text, not {values.dtype}."
         )
     if values.dtype.kind == "f":
-        refuse(np.isnan(values), missing)
+        if values.shape[1] == 1:
+            refuse(np.isnan(values), missing)
         refuse(np.isinf(values), "is infinite. Replace it with a finite number, or drop the row.")
     return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
 

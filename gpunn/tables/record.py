@@ -47,7 +47,9 @@ def read_record(encoding: Encoding, X: Any) -> Record | None:
                 return None
     except (KeyError, ValueError, OverflowError):
         return None
-    return Record(encoding.with_cycles(np.array([numbers])), np.array([codes], np.intp), is_float64)
+    return Record(
+        encoding.cycles.appended(np.array([numbers])), np.array([codes], np.intp), is_float64
+    )
 
 
 def _by_name(X: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:

@@ -3,12 +3,12 @@
 import itertools
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpunn.backend.device import Host, device_of
-from gpunn.interface import Array
+from gpunn.backend.device import CPU, Host, device_of
+from gpunn.interface import Array, Namespace
 from gpunn.tables.sentinels import find_sentinels
 
 _SQUASH = 3.0  # scaled values approach this bound smoothly
@@ -18,8 +18,10 @@ _FEWEST_BINS, _MOST_BINS = 4, 32
 _BIN_ROWS = 24
 _MOST_RAMPS = 192
 _LONG_TAIL = 8.0  # in scaled units, for the farthest of all but a few rows
-_TAIL_HEIGHT = 6.0  # of the farthest row in training; a row twice as far gains no more
+_TAIL_HEIGHT = 6.0  # of the farthest row in training
+_TAIL_REACH = 2.0  # a row this many times as far gains no more
 _MOST_TAILS = 32
+_EDGE_DIGITS = 6  # narrower bins are only rounding
 
 
 def _no_columns() -> Host:
@@ -118,9 +120,15 @@ class Scaling:
             squashes,
         )
 
+    @cached_property
+    def sources(self) -> Host:
+        """The column that each input is made from."""
+        parts = self.flagged, self.marked, self.ramped, self.tailed
+        return np.concatenate([np.arange(len(self.centre)), *parts])
+
     @property
     def width(self) -> int:
-        return sum(map(len, (self.centre, self.flagged, self.marked, self.ramped, self.tailed)))
+        return len(self.sources)
 
     @property
     def keeps_zeros(self) -> bool:
@@ -131,58 +139,88 @@ class Scaling:
         return self.bins.mean(axis=0), _RAMP_HEIGHT / np.diff(self.bins, axis=0)
 
     @cached_property
-    def _sentinel_ranges(self) -> list[tuple[int, float, float]]:
-        """A value near a sentinel counts as it, rather than as a wild one of the others."""
-        ranges = []
-        for column, sentinel in zip(self.marked.tolist(), self.sentinels.tolist()):
+    def _radii(self) -> Host:
+        """A value this near a sentinel counts as it, rather than as a wild one of the others."""
+        radii = []
+        for column, sentinel in zip(self.marked, self.sentinels):
             distances = abs(self.sentinels[self.marked == column] - sentinel)
-            to_centre = abs(sentinel - self.centre[column]) / 2
-            ranges.append(
-                (column, sentinel, float(min([to_centre, *distances[distances > 0]])) / 2)
-            )
-        return ranges
+            radii.append(min([abs(sentinel - self.centre[column]) / 2, *distances[distances > 0]]))
+        return np.asarray(np.divide(radii, 2))
+
+    @cached_property
+    def _sentinels_by_column(self) -> list[Host]:
+        """The value and radius of every column's first sentinel, then of its second, and so on."""
+        turns = np.arange(len(self.marked)) - self.marked.searchsorted(self.marked)
+        layers = np.zeros((turns.max(initial=-1) + 1, 2, len(self.centre)))
+        layers[turns, :, self.marked] = np.stack([self.sentinels, self._radii], axis=1)
+        return list(layers)
 
     def apply_to_cells(self, cells: Host, columns: Host) -> Host:
         """If it keeps zeros, the other cells can be scaled one by one."""
         z = _scaled(cells, 0.0, self.factor[columns])
         return np.asarray(_squashed(z) if self.squashes else z)
 
-    def apply(self, numbers: Array, dtype: str) -> Array:
-        device = device_of(numbers)
-        xp = device.xp
+    def apply(self, numbers: Array, dtype: str, device: Any = None) -> Array:
+        """`device` has an `xp`, and can `put` constants where `numbers` are."""
+        device = device or device_of(numbers)
+        xp, put = device.xp, device.put
 
         def columns(array: Array, which: Host) -> Array:
-            return array.take(device.put(which), axis=1)
+            return array.take(put(which), axis=1)
 
-        z, more = _scaled(numbers, device.put(self.centre), device.put(self.factor)), []
+        z, more = self._unsquashed(numbers, device), []
         if len(self.flagged):
             more.append(xp.isnan(columns(numbers, self.flagged)))
-        for column, sentinel, radius in self._sentinel_ranges:
-            more.append(xp.abs(numbers[:, column : column + 1] - sentinel) < radius)
-            z[:, column] = xp.where(more[-1][:, 0], 0.0, z[:, column])
-        scaled = (_squashed(z) if self.squashes else z).astype(dtype)
+        if len(self.marked):
+            distances = xp.abs(columns(numbers, self.marked) - put(self.sentinels))
+            more.append(distances < put(self._radii))
+        scaled = (_squashed(z, xp) if self.squashes else z).astype(dtype)
         if len(self.ramped):
-            middle, slope = (device.put(array.astype(dtype)) for array in self._ramp_lines)
-            more.append(_clipped((columns(scaled, self.ramped) - middle) * slope, _RAMP_HEIGHT / 2))
+            middle, slope = (put(array.astype(dtype)) for array in self._ramp_lines)
+            ramps = (columns(scaled, self.ramped) - middle) * slope
+            more.append(_clipped(ramps, _RAMP_HEIGHT / 2, xp))
         if len(self.tailed):
-            more.append(
-                _clipped(columns(z, self.tailed) / device.put(self.reaches), 2) * _TAIL_HEIGHT
-            )
+            tails = columns(z, self.tailed) / put(self.reaches)
+            more.append(_clipped(tails, _TAIL_REACH, xp) * _TAIL_HEIGHT)
         return xp.concat([scaled, *(part.astype(dtype, copy=False) for part in more)], axis=1)
+
+    def slopes(self, numbers: Host) -> Host:
+        """Of each input that `apply` makes, by its source."""
+        z = self._unsquashed(numbers, CPU)
+        is_flat = np.isnan(numbers) | (abs(z) >= _FAR)
+        for sentinels, radii in self._sentinels_by_column:
+            is_flat |= abs(numbers - sentinels) < radii
+        d_z = np.where(is_flat, 0, self.factor)
+        d_scaled = d_z * (1 + z * z / _SQUASH**2) ** -1.5 if self.squashes else d_z
+        # Training rows lie on the ramps' ends, where each side counts for half.
+        after_start, after_end = np.sign(
+            _squashed(z[:, self.ramped]).round(_EDGE_DIGITS) - self.bins[:, None]
+        )
+        d_ramps = d_scaled[:, self.ramped] * self._ramp_lines[1] * (after_start - after_end) / 2
+        is_within = abs(z[:, self.tailed]) < _TAIL_REACH * self.reaches
+        d_tails = d_z[:, self.tailed] * is_within * (_TAIL_HEIGHT / self.reaches)
+        d_flags = np.zeros((len(z), len(self.flagged) + len(self.marked)))
+        return np.concatenate([d_scaled, d_flags, d_ramps, d_tails], axis=1)
+
+    def _unsquashed(self, numbers: Array, device: Any) -> Array:
+        xp, put = device.xp, device.put
+        z = _scaled(numbers, put(self.centre), put(self.factor), xp)
+        for sentinels, radii in self._sentinels_by_column:
+            z = xp.where(xp.abs(numbers - put(sentinels)) < put(radii), 0.0, z)
+        return z
 
 
 @np.errstate(over="ignore", invalid="ignore")
-def _scaled(numbers: Array, centre: Array, factor: Array) -> Array:
-    xp, z = device_of(numbers).xp, (numbers - centre) * factor
-    return _clipped(xp.where(xp.isnan(z), 0.0, z), _FAR)
+def _scaled(numbers: Array, centre: Array, factor: Array, xp: Namespace = np) -> Array:
+    z = (numbers - centre) * factor
+    return _clipped(xp.where(xp.isnan(z), 0.0, z), _FAR, xp)
 
 
-def _squashed(z: Array) -> Array:
-    return z / device_of(z).xp.sqrt(1 + z * z / _SQUASH**2)
+def _squashed(z: Array, xp: Namespace = np) -> Array:
+    return z / xp.sqrt(1 + z * z / _SQUASH**2)
 
 
-def _clipped(values: Array, bound: float) -> Array:
-    xp = device_of(values).xp
+def _clipped(values: Array, bound: float, xp: Namespace) -> Array:
     return xp.minimum(xp.maximum(values, -bound), bound)
 
 
@@ -191,8 +229,7 @@ def _ramps(scaled: list[_Distribution], rows: int) -> tuple[Host, Host]:
     count = min(_MOST_BINS, _MOST_RAMPS // max(1, len(columns)), rows // _BIN_ROWS)
     ramps = []
     for column in columns if count >= _FEWEST_BINS else ():
-        # Narrower bins are only rounding.
-        edges = np.unique(_squashed(scaled[column].bin_edges(count)).round(6))
+        edges = np.unique(_squashed(scaled[column].bin_edges(count)).round(_EDGE_DIGITS))
         ramps += [(column, *ends) for ends in itertools.pairwise(edges) if len(edges) > 2]
     table = np.array(ramps, np.float64).reshape(-1, 3).T
     return table[0].astype(np.int64), table[1:]

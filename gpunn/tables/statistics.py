@@ -33,6 +33,13 @@ class Statistic:
         low, high = self.inputs[version, below], self.inputs[version, below + 1]
         return np.asarray(low + (high - low) * (places - below)[:, None])
 
+    def slopes(self, numbers: Host) -> Host:
+        """Of `of_numbers`. At a level itself, each side counts for half."""
+        rises = np.diff(self.inputs[0, :-1], axis=0) / np.diff(self.values)[:, None]
+        rises = np.pad(rises, ((1, 1), (0, 0)))  # flat beyond the ends, where NaN sorts too
+        left, right = (rises[self.values.searchsorted(numbers, s)] for s in ("left", "right"))
+        return np.asarray((left + right) / 2)
+
     def version(self, number: int) -> "Statistic":
         return replace(self, inputs=self.inputs[number : number + 1])
 

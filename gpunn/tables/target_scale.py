@@ -15,12 +15,17 @@ _DECADES = 100  # from the 5th percentile to the 95th
 _CURVE_POINTS, _CURVE_STEP = 5, 3.0  # along a curve, the spread changes less than this at a time
 
 
+def lowest_of(values: Host, ranks: Ranks) -> Host:
+    """For each output, over the targets that are there."""
+    return np.asarray(np.fmin.reduce(ranks.gather(np.fmin.reduce(values))))
+
+
 def spans_decades(values: Host, ranks: Ranks) -> list[int]:
     """The outputs that are never negative, and vary by a large factor."""
-    lowest = np.min(ranks.gather(values.min(axis=0)), axis=0)
+    lowest = lowest_of(values, ranks)
     sample = np.concatenate(ranks.gather(values[:: max(1, len(values) // _SAMPLE_ROWS)]))
     found = []
-    for index in np.flatnonzero((lowest >= 0) & sample.any(axis=0)).tolist():
+    for index in np.flatnonzero((lowest >= 0) & (sample > 0).any(axis=0)).tolist():
         column = sample[:, index].astype(np.float64)
         low, high = np.quantile(column[column > 0], [0.05, 0.95])
         found += [index] * bool(high / _DECADES > low)
@@ -28,20 +33,22 @@ def spans_decades(values: Host, ranks: Ranks) -> list[int]:
 
 
 def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: Ranks) -> Targets:
+    values = values.astype(np.float64)
+    weight, values = weight[:, None] * (values == values), np.nan_to_num(values)  # for each cell
     # In units of the largest, no square overflows or vanishes.
-    unit = np.max(ranks.gather(abs(values.astype(np.float64)).max(axis=0)), axis=0)
+    unit = np.max(ranks.gather(abs(values).max(axis=0)), axis=0)
     unit = np.where(unit > 0, unit, 1)
     values = values / unit
-    total = ranks.sum(weight.sum(keepdims=True))
-    centre = ranks.sum(weight @ values) / total
+    total = np.maximum(ranks.sum(weight.sum(axis=0)), 1e-300)
+    centre = ranks.sum((weight * values).sum(axis=0)) / total
     if loss.link == "exp":  # rates must stay positive
         centre, scale = np.zeros_like(centre), centre
-    elif _is_robust(loss, values.shape[1]):
+    elif _is_robust(loss, targets.outputs):
         every = slice(None, None, max(1, len(values) // _SAMPLE_ROWS))
         values, weight = map(np.concatenate, zip(*ranks.gather((values[every], weight[every]))))
-        centre, scale = np.transpose([_median_and_spread(column, weight) for column in values.T])
+        centre, scale = np.transpose(list(map(_median_and_spread, values.T, weight.T)))
     else:
-        scale = np.sqrt(ranks.sum(weight @ (values - centre) ** 2) / total)
+        scale = np.sqrt(ranks.sum((weight * (values - centre) ** 2).sum(axis=0)) / total)
         scale = _pooled_along_a_curve(scale * unit) / unit
     is_constant = scale <= 4 * np.finfo(float).eps * abs(centre)
     return replace(targets, centre=centre * unit, scale=np.where(is_constant, 1e-7, scale) * unit)
@@ -70,8 +77,8 @@ def _median_and_spread(values: Host, weight: Host) -> tuple[float, float]:
     def median(values: Host, weight: Host) -> float:
         return float(np.quantile(values, 0.5, weights=weight, method="inverted_cdf"))
 
-    centre = median(values, weight)
-    differs = values != centre  # most targets may be equal
+    centre = median(values, weight) if weight.any() else 0.0
+    differs = (values != centre) & (weight > 0)  # most targets may be equal
     if not differs.any():
         return centre, 0.0
     return centre, _NORMAL_DEVIATIONS * median(abs(values[differs] - centre), weight[differs])

@@ -1,6 +1,7 @@
 """What is to be predicted, and the way between users' targets and the network's."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,7 @@ class Targets:
     scale: Host | None = None
     spellings: list[Spelling] = field(default_factory=list)  # of a file's target columns
     spans_decades: list[int] = field(default_factory=list)  # these outputs are never negative
+    quantiles: list[float] = field(default_factory=list)  # each has an output for every column
 
     @classmethod
     def fit(cls, raw: RawTargets, task: Task | None) -> "Targets":
@@ -39,6 +41,9 @@ class Targets:
                 "y holds text, which only a single column of class labels can. Pass numbers, or "
                 "train one model for each column."
             )
+        if (is_empty := raw.gaps.all(axis=0)).any():
+            column = (names or range(width))[int(is_empty.argmax())]
+            raise InputError(f"y's column {column!r} is missing in every row. Drop it.")
         classes = None
         if task != "regression":
             classes = np.array(names) if names else np.arange(width)
@@ -47,6 +52,13 @@ class Targets:
             _check_classes(classes, len(values))
         dtype = "str" if is_text else values.dtype.name
         return cls(task, width, raw.is_flat, dtype, raw.names, classes)
+
+    @property
+    def outputs(self) -> int:
+        """How many numbers are predicted for a row."""
+        if self.classes is None:
+            return self.width * max(1, len(self.quantiles))
+        return len(self.classes)
 
     def encode(self, raw: RawTargets, dtype: str) -> Host:
         """A column of class numbers, rows of 0 and 1, or rows of scaled numbers."""
@@ -58,12 +70,14 @@ class Targets:
                     values = (values - self.centre) / self.scale
                 encoded = np.ascontiguousarray(values, dtype)
             raw.refuse(np.isinf(encoded), f"which is too large for {dtype}. Scale it down.")
-            return encoded
+            return np.tile(encoded, len(self.quantiles)) if self.quantiles else encoded
         if self.task == "classification" and self.width == 1:
             return self._class_numbers(raw, dtype)
-        raw.refuse((values != 0) & (values != 1), "but these targets must each be 0 or 1.")
+        is_bad = (values != 0) & (values != 1) & ~raw.gaps
+        raw.refuse(is_bad, "but these targets must each be 0 or 1.")
         if self.task == "multilabel":
             return np.ascontiguousarray(values, dtype)
+        raw.refuse(raw.gaps, 'missing from a one-hot row. Drop the row, or pass task="multilabel".')
         not_one = values.sum(axis=1, keepdims=True) != 1
         raw.refuse(not_one, 'in a row without exactly one 1. Is it task="multilabel"?')
         return np.asarray(values.argmax(axis=1)[:, None], dtype)
@@ -82,15 +96,12 @@ class Targets:
 
     def decode(self, predicted: Array) -> Array:
         """From class probabilities, or numbers in the network's units, to the form y was in."""
+        if self.quantiles:  # sorting keeps them from crossing, and never raises their loss
+            by_level = to_host(predicted).reshape(len(predicted), len(self.quantiles), self.width)
+            result = np.sort(self.in_units(by_level).swapaxes(1, 2))
+            return result[:, 0] if self.width == 1 else result
         if self.task == "regression":
-            result = predicted
-            if self.scale is not None:
-                device = device_of(predicted)
-                result = predicted * device.put(self.scale) + device.put(self.centre)
-            if self.spans_decades:
-                floors = np.full(self.width, -np.inf, result.dtype)
-                floors[self.spans_decades] = 0
-                result = device_of(result).xp.maximum(result, device_of(result).put(floors))
+            result = self.in_units(predicted)
         elif self.task == "multilabel":
             result = (predicted > 0.5).astype(self.dtype)
         else:
@@ -103,6 +114,23 @@ class Targets:
             else:
                 result = device_of(best).put(self.classes)[best]
         return result[:, 0] if self.is_flat else result
+
+    def in_units(self, amounts: Array, device: Any = None) -> Array:
+        """From the network's units to the user's. The last axis has the columns of y."""
+        device = device or device_of(amounts)
+        if self.scale is not None:
+            amounts = amounts * device.put(self.scale) + device.put(self.centre)
+        if self.spans_decades:
+            floors = np.full(self.width, -np.inf, amounts.dtype)
+            floors[self.spans_decades] = 0
+            amounts = device.xp.maximum(amounts, device.put(floors))
+        return amounts
+
+    def best_guess(self, decoded: Array) -> Array:
+        """Of several quantiles, the one nearest the median."""
+        if not self.quantiles:
+            return decoded
+        return decoded[..., int(abs(np.subtract(self.quantiles, 0.5)).argmin())]
 
     def _class_numbers(self, raw: RawTargets, dtype: str) -> Host:
         classes, values = np.asarray(self.classes), raw.values

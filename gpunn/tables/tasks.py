@@ -50,8 +50,10 @@ def infer_task(raw: RawTargets) -> Task:
 
 def _task_of_columns(raw: RawTargets) -> Task:
     values = raw.values
-    if values.dtype.kind != "U" and ((values == 0) | (values == 1)).all():
-        return "classification" if (values.sum(axis=1) == 1).all() else "multilabel"
+    if values.dtype.kind != "U" and ((values == 0) | (values == 1) | raw.gaps).all():
+        ones, is_whole = (values == 1).sum(axis=1), ~raw.gaps.any(axis=1)
+        is_one_hot = is_whole.any() and (ones[is_whole] == 1).all() and (ones <= 1).all()
+        return "classification" if is_one_hot else "multilabel"
     if raw.is_categorical:
         raise InputError(
             "y has several columns, and some hold categories. Train one model for each column, "

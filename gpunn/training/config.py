@@ -198,7 +198,7 @@ class Config:
     @property
     def implied_task(self) -> Task | None:
         """The task that was asked for, outright or through a loss that suits only one."""
-        for_amounts = losses.Absolute, losses.Huber, losses.Poisson, losses.Tweedie
+        for_amounts = losses.Absolute, losses.Huber, losses.Poisson, losses.Tweedie, losses.Quantile
         if not self.task and isinstance(self.loss, for_amounts):
             return "regression"
         is_softmax = isinstance(self.loss, losses.CrossEntropy)

@@ -40,6 +40,12 @@ class Dataset:
     targets: Targets
     ranks: Ranks
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether any rank lacks a target."""
+        own = any(np.isnan(rows.y).any() for rows in (self.examples, self.pair) if rows)
+        return any(self.ranks.gather(own))
+
     def with_none_held(self) -> "Dataset":
         rows = [np.union1d(*own) for own in zip(self.training, self.held)]
         return replace(self, training=rows, held=[own[:0] for own in rows])

@@ -17,10 +17,10 @@ from gpunn.tables.intake import Table, as_table, is_mapped, take_rows
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.repeats import Repeats, keys_of_groups
 from gpunn.tables.sparse import is_mostly_zeros
-from gpunn.tables.target_scale import spans_decades
+from gpunn.tables.target_scale import lowest_of, spans_decades
 from gpunn.tables.targets import Targets
 from gpunn.training.config import Config
-from gpunn.training.resolve import resolve
+from gpunn.training.resolve import quantiles_of, resolve
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Labelled:
     table: Table
     raw: RawTargets
     weight: Host | None
-    kept: Host  # the rows whose weight is not 0
+    kept: Host  # the rows that have a target, and a weight that is not 0
     groups: Host | None  # a key for each kept row, shared by those that must stay together
     pair: Pair | None
     encoding: Encoding
@@ -83,15 +83,18 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
         raise InputError("X has no rows to train on.")
     raw = RawTargets.of(y, X, rows)
     targets = origin.targets if origin else fit_targets(raw, given.implied_task, ranks)
+    targets = targets if origin else replace(targets, quantiles=quantiles_of(given.loss))
     labels = _labels(raw, targets)
     weight = weights.of_rows(given.sample_weight, X, rows)
     by_class = weights.of_classes(given.class_weight, targets, labels, weight, ranks)
     combined = weights.combined(weight, by_class, labels)
     relative = weights.relative(combined, ranks)
-    kept = np.arange(rows, dtype=np.int32)
-    kept = kept if relative is None else kept[relative > 0]
+    is_kept = ~raw.gaps.all(axis=1) & (True if relative is None else relative > 0)
+    kept = np.arange(rows, dtype=np.int32)[is_kept]
     if not len(kept):
-        raise InputError("Every row has a weight of zero, so there is nothing to train on.")
+        raise InputError(
+            "Every row has a weight of zero or no target, so there is nothing to train on."
+        )
     groups = None if given.groups is None else keys_of_groups(given.groups, X, rows)[kept]
 
     sparse_inputs = table.shape[1] if is_mostly_zeros(table, ranks) else 0
@@ -115,7 +118,7 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
         if config.encodes and not origin:
             targets = replace(targets, spans_decades=spans_decades(raw.values[kept], ranks))
         elif targets.spans_decades:
-            lowest = np.min(ranks.gather(targets.aligned(raw).min(axis=0)), axis=0)
+            lowest = lowest_of(targets.aligned(raw), ranks)
             targets = replace(
                 targets, spans_decades=[i for i in targets.spans_decades if lowest[i] >= 0]
             )
@@ -168,6 +171,8 @@ def _pair(
     if not table.shape[0]:
         raise InputError("The validation X has no rows. Pass validation=0 to go without.")
     raw = RawTargets.of(y, X, table.shape[0], "The validation y")
+    if raw.gaps.all():
+        raise InputError("The validation y is missing in every row. Pass rows that have targets.")
     weight = weights.combined(None, by_class, _labels(raw, targets))
     return Pair(table, raw, weights.relative(weight, ranks))
 

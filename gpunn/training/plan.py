@@ -13,6 +13,7 @@ from gpunn.engines.choose import Cost, start_engine
 from gpunn.engines.summing import SummingEngine
 from gpunn.engines.threads import default_threads
 from gpunn.network.epoch import AVERAGE, EpochEnd
+from gpunn.network.losses import SkippingGaps
 from gpunn.network.network import perceptron
 from gpunn.network.step import TrainingStep
 from gpunn.training.config import Config
@@ -43,7 +44,7 @@ class Plan:
         self.source, weight = Source(data.examples, self.device), data.examples.weight
         self.step = TrainingStep(
             self.network,
-            config.loss,
+            SkippingGaps(config.loss) if data.has_gaps else config.loss,
             config.optimizer,
             config.sums_loss,
             config.least_weight,
@@ -55,7 +56,7 @@ class Plan:
         """The engine, and how many steps to give it at a time."""
         config, data, device = self.config, self.data, self.device
         parameters = {p.name: variables[p.name] for p in self.network.parameters}
-        ending = EpochEnd(self.network, config.loss, data.targets.task, self.judged)
+        ending = EpochEnd(self.network, self.step.loss, data.targets.task, self.judged)
         parts = self.network.activation, config.loss, config.optimizer  # a user's own may change
         are_ours = all(type(part).__module__.startswith("gpunn") for part in parts if part)
         job = Job(

@@ -7,7 +7,8 @@ import numpy as np
 from gpunn.backend.device import CPU, Host
 from gpunn.errors import DivergenceError
 from gpunn.model import Model
-from gpunn.network.losses import LINKS, Tweedie
+from gpunn.network.links import LINKS
+from gpunn.network.losses import Tweedie
 from gpunn.network.step import as_targets
 from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import Config
@@ -136,14 +137,14 @@ def _shortened(entry: Config, data: Labelled) -> Config:
 @np.errstate(all="ignore")
 def _row_losses(trainer: Trainer, model: Model, is_in_units: bool) -> Host:
     assert trainer.validation
-    data, loss, each = trainer.data, trainer.config.loss, []
+    data, loss, each = trainer.data, trainer.plan.step.loss, []
     for member, rows in zip(model.fitted.members, data.held):
         with trainer.plan.device.current():
             outputs = trainer.validation.outputs(member.parameters, rows)
         z, y, weight = (array.astype(np.float64) for array in outputs)
         if is_in_units:
             predicted, truth = map(data.targets.decode, (LINKS[loss.link](z, CPU.xp), y))
-            errors = (predicted - truth).reshape(y.shape)
+            errors = np.where(np.isnan(y), 0, (predicted - truth).reshape(y.shape))
             each.append(weight * (errors * errors).sum(axis=1, keepdims=True))
         else:
             each.append(weight * loss.value(z, as_targets(y, z, CPU.xp), CPU.xp))

@@ -1,6 +1,7 @@
 """Filling in a `Config` from its recipe, its data, and any model that it starts from."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from gpunn.errors import InputError
@@ -27,6 +28,8 @@ def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> C
     usual |= for_sparse(usual, rows, sparse_inputs)
     if given.hidden is not None or given.weights:  # whoever shapes a network wants that one
         usual["members"] = 1
+    if isinstance(given.loss or inherited.get("loss"), losses.Quantile):
+        usual["dropout"] = 0.0  # its noise would be learned as the target's own
     if given.start:
         usual["calibrates"] = usual.get("calibrates") and rows >= _ROWS_TO_RECALIBRATE
         usual |= {"learning_rate": usual["learning_rate"] * _FINE_TUNING_RATE, "schedule": Cosine()}
@@ -52,6 +55,13 @@ def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> C
         stalls=config.stalls and not refits,  # so few rows are no guide, and cost no time
         validation=_REHEARSAL_SHARE if refits else config.validation,
     )
+
+
+def quantiles_of(loss: Loss | None) -> list[float]:
+    """The levels that each get a column. A bare level needs none of its own."""
+    if isinstance(loss, losses.Quantile) and isinstance(loss.levels, Sequence):
+        return list(map(float, loss.levels))
+    return []
 
 
 def _inherited(model: Fitted, chosen: Values) -> Values:
@@ -92,18 +102,19 @@ def _check(config: Config, given: Config) -> None:
 
 
 def _loss_and_outputs(config: Config, targets: Targets) -> tuple[Loss, int]:
-    task, origin = targets.task, config.origin
-    outputs = targets.width if targets.classes is None else len(targets.classes)
+    task, origin, outputs = targets.task, config.origin, targets.outputs
     usual: Values = {"regression": losses.Squared(), "multilabel": losses.BinaryCrossEntropy()}
     loss: Loss = config.loss or usual.get(task, losses.CrossEntropy())
     if config.squashes_outputs and config.loss in (None, losses.Squared()):
         loss = losses.SigmoidSquared()
-    if {"softmax": task != "classification", "exp": task != "regression"}.get(loss.link):
+    suited = {"softmax": "classification", "exp": "regression"}.get(loss.link, task)
+    if task != ("regression" if isinstance(loss, losses.Quantile) else suited):
         raise InputError(f"The loss {loss} does not suit {task}. Choose another, or none.")
     if task == "classification" and outputs == 2:
         if type(loss) is losses.CrossEntropy and config.shares_two_classes:
             loss = losses.BinaryCrossEntropy(loss.smoothing)
         outputs = 1 if isinstance(loss, losses.BinaryCrossEntropy) else 2
-    if origin and (config.start or origin.encoding.scaling) and loss.link != origin.link:
+    link = origin.link if origin and (config.start or origin.encoding.scaling) else loss.link
+    if (loss.link, quantiles_of(loss)) != (link, targets.quantiles):
         raise InputError(f"The loss {loss} does not suit the outputs of the model to start from.")
     return loss, outputs

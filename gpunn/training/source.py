@@ -71,7 +71,7 @@ class Source:
         rows, places = np.unique(order, return_inverse=True)  # sorted, so a file is read forwards
         places = places.reshape(order.shape).astype(np.int32)
         rows = np.maximum(rows, 0)
-        return self._block(self._inputs(rows), rows), np.where(order == ABSENT, ABSENT, places)
+        return self._block(self.inputs(rows), rows), np.where(order == ABSENT, ABSENT, places)
 
     def outputs(
         self, network: Network, parameters: dict[str, Host], rows: Host
@@ -87,7 +87,7 @@ class Source:
         size = max(1, BLOCK_BYTES // 8 // network.sizes[-1])
         size = size if self.is_sparse else min(size, self.block_rows)
         for part in np.split(rows, range(size, len(rows), size)):
-            x = self._encoded[part] if self.is_sparse else device.put(self._inputs(part))
+            x = self._encoded[part] if self.is_sparse else device.put(self.inputs(part))
             with np.errstate(all="ignore"):
                 z = to_host(forward(x)[0])
             yield z, part
@@ -97,7 +97,7 @@ class Source:
             return np.ones((len(self.y[rows]), 1), self.y.dtype)
         return self.weight[rows, None]
 
-    def _inputs(self, rows: Host) -> Array:
+    def inputs(self, rows: Host) -> Array:
         if self._encoded is not None:
             return take_rows(self._encoded, rows)
         x = np.empty((len(rows), self._encoding.width), self.y.dtype)

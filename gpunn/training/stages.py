@@ -12,6 +12,7 @@ from gpunn.training import signals
 from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
+from gpunn.training.held_out import calibrated
 from gpunn.training.state import TrainState
 from gpunn.training.trainer import Trainer
 
@@ -50,18 +51,19 @@ def run_stages(config: Config, data: Dataset, checkpoint: Checkpoint | None) -> 
         scores = trainer.state.best_score
         close = list(compress(model.fitted.members, scores - scores.min() <= _CLOSE * abs(scores)))
         model = Model(replace(model.fitted, members=close), model.device)
-    held_out = _held_out(model, data) if holds_out else []
-    if refits:  # on every row, for as long as was best, and with the same calibration
-        config = replace(config, last_epoch=max(1, model.best_epoch))
-        temperature = trainer.state.temperature
-        try:
+    try:
+        model = Model(calibrated(model.fitted, trainer), model.device)
+        held_out, intervals = _held_out(model, data) if holds_out else [], model.fitted.intervals
+        if refits:  # on every row, for as long as was best, and with the same calibration
+            config = replace(config, last_epoch=max(1, model.best_epoch))
+            temperature = trainer.state.temperature
             trainer = Trainer(config, data.with_none_held(), saved_state(checkpoint, "refit"))
             trainer.state.temperature = temperature
             model = finish(trainer, checkpoint, "refit")
-        except BaseException as error:
-            error.model = model  # type: ignore[attr-defined]
-            raise
-    return Result(model, held_out)
+    except BaseException as error:
+        error.model = model  # type: ignore[attr-defined]
+        raise
+    return Result(Model(replace(model.fitted, intervals=intervals), model.device), held_out)
 
 
 def saved_state(checkpoint: Checkpoint | None, stage: str) -> TrainState | None:

@@ -10,7 +10,7 @@ from gpunn.engines.base import Engine
 from gpunn.errors import InputError
 from gpunn.network import metrics
 from gpunn.network.epoch import BEST, TEMPERATURES
-from gpunn.network.losses import predictions
+from gpunn.network.links import predictions
 from gpunn.network.step import as_targets
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
@@ -34,7 +34,7 @@ def judge_for(config: Config, data: Dataset) -> Judge | None:
             return _called(metric, y[:, 0] if targets.is_flat else y, targets.decode(p))
         y = as_targets(y.astype(np.float64), p, CPU.xp)
         if callable(metric):
-            return _called(metric, targets.decode(y), p)
+            return _called(metric, y if np.isnan(y).any() else targets.decode(y), p)
         if metric == "auc":
             return 1 - metrics.auc(p, y, weight.astype(np.float64), CPU.xp)
         return metrics.balanced_error(p, y, weight, CPU.xp)
@@ -52,11 +52,11 @@ class Validation:
     def __init__(self, plan: Plan, engine: Engine) -> None:
         config, data = plan.config, plan.data
         self._config, self._data, self._plan, self._engine = config, data, plan, engine
-        self._source = plan.source
+        self.source = plan.source
         if data.pair:
-            self._source = Source(data.pair, plan.device, plan.source.is_sparse)
+            self.source = Source(data.pair, plan.device, plan.source.is_sparse)
         order = in_batches(data.held, plan.batches.size)
-        steps = self._source.steps_at_a_time(order.shape)
+        steps = self.source.steps_at_a_time(order.shape)
         self._orders = np.split(order, range(steps, order.shape[1], steps), axis=1)
         self.judge = judge_for(config, data)
 
@@ -89,16 +89,23 @@ class Validation:
     def _means(self) -> dict[str, Host]:
         totals: dict[str, Host] = {}
         for order in self._orders:
-            part = self._engine.evaluate(*self._source.fetch(order))
+            part = self._engine.evaluate(*self.source.fetch(order))
             totals = {name: totals.get(name, 0) + total for name, total in part.items()}
         totals = self._data.ranks.sum_each(totals)
-        return {name: total / totals["weight"] for name, total in totals.items()}
+        cells, of_cells = (
+            totals.get("known", totals["weight"]),
+            metrics.BY_ROW[self._data.targets.task],
+        )
+        return {
+            name: total / (cells if name in of_cells else totals["weight"])
+            for name, total in totals.items()
+        }
 
     def outputs(self, parameters: dict[str, Host], rows: Host) -> tuple[Host, Host, Host]:
         """One member's raw outputs for some held-out rows, with their targets and weights."""
-        chunks = self._source.outputs(self._plan.network, parameters, rows)
+        chunks = self.source.outputs(self._plan.network, parameters, rows)
         z = np.concatenate([z for z, _ in chunks])
-        return z, self._source.y[rows], self._source.weights(rows)
+        return z, self.source.y[rows], self.source.weights(rows)
 
     def _judged(self, judge: Judge, temperatures: Host) -> Host:
         names, prefix, data = self._engine.job.parameters, self._plan.judged, self._data

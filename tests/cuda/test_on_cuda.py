@@ -153,7 +153,7 @@ def test_prediction_in_chunks_matches_the_cpu(cupy, form, monkeypatch):
     forms = {"numbers": y * 5, "text": y.astype(str), "one_hot": np.eye(3)[y], "binary": y > 0}
     on_cpu = gpunn.train(X, forms[form], device="cpu", members=2, dtype="float64", **SMALL)
     model = on_cpu.to("cuda")
-    monkeypatch.setattr("gpunn.model.prediction._CHUNK_CELLS", 700)
+    monkeypatch.setattr("gpunn.model.prediction.CHUNK_CELLS", 700)
     for rows in X, cupy.asarray(X):
         for method in "predict", "predict_members":
             found = backend.to_host(getattr(model, method)(rows))
@@ -204,6 +204,21 @@ def test_saved_on_a_gpu_it_opens_with_no_cupy(cupy, tmp_path):
     np.save(tmp_path / "expected.npy", model.predict_proba(X))
     subprocess.run([sys.executable, "-c", LOAD_WITHOUT_CUPY, tmp_path], check=True, cwd=ROOT)
     assert gpunn.load(tmp_path / "model", device="cuda").device == "cuda:0"
+
+
+def test_quantiles_with_gaps_and_every_answer_about_them_match_the_cpus(cupy):
+    X, y = curve(150)
+    y = np.c_[y, np.where(X[:, 2] > 1, np.nan, X[:, 3])]
+    options = SMALL | {"recipe": "smooth", "loss": "quantile", "validation": 0.3, "members": 2}
+    model = assert_matches_cpu(X, y, dtype="float64", **options)
+    on_cpu, rows = model.to("cpu"), cupy.asarray(X[:20])
+    for name in "predict", "encode", "features", "jacobian":
+        np.testing.assert_allclose(
+            getattr(model, name)(rows).get(), getattr(on_cpu, name)(X[:20]), 1e-7, 1e-9
+        )
+    ends = [end.get() for end in model.predict_interval(rows)]
+    np.testing.assert_allclose(ends, on_cpu.predict_interval(X[:20]))
+    np.testing.assert_allclose(model.importances(rows, y[:20]), on_cpu.importances(X[:20], y[:20]))
 
 
 @pytest.mark.gpu

@@ -83,3 +83,16 @@ def test_many_threads_may_ask_at_once_and_copies_still_work(X, model):
     np.testing.assert_allclose(found, model.predict(X[:400]), rtol=1e-12)
     for twin in copy.deepcopy(fresh), pickle.loads(pickle.dumps(fresh)):
         assert twin.predict(rows[0]) == found[0]
+
+
+def test_a_declared_category_is_matched_exactly_in_one_row_too(X, model):
+    rows = X[:2].assign(grade=pd.Categorical(["HIGH", "High"]))
+    assert model.predict(rows[:1]) == pytest.approx(model.predict(rows)[:1], rel=1e-12)
+
+
+def test_threads_that_share_the_rows_of_several_members_keep_them_apart(X, model, monkeypatch):
+    monkeypatch.setattr("gpunn.engines.cpu.forward.default_threads", lambda: 3)
+    network, members, x = model.fitted.network, model.fitted.parameters, model.encode(X)
+    expected = [network.outputs(parameters, x, np) for parameters in members]
+    found = CompiledForward(network.outputs, members, x.shape)(x)
+    np.testing.assert_allclose(found, expected, atol=1e-5)

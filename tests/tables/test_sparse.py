@@ -71,3 +71,23 @@ def test_a_bad_cell_is_named(recipe, value):
     X[417, 31] = value
     with pytest.raises(gpunn.InputError, match="row 417, column 31"):
         gpunn.train(X, y, recipe=recipe)
+
+
+def test_row_weights_count_as_they_do_in_dense_rows():
+    (X, y), weight = words(columns=400), np.random.default_rng(0).random(600)
+    options = {"recipe": "plain", "hidden": 8, "epochs": 3, "sample_weight": weight}
+    assert_same_training(gpunn.train(X, y, **options), gpunn.train(X.toarray(), y, **options))
+
+
+def test_a_rare_column_is_damped():
+    X = np.zeros((100, 30))
+    X[0, 0], X[:8, 1] = 5, 7
+    X = scipy.sparse.csr_array(X)
+    model = gpunn.train(X, np.arange(100) % 2, recipe="linear", epochs=1, validation=0)
+    np.testing.assert_allclose(model.encode(X).toarray()[0, :2], [1 / 3, 8 / 10], rtol=1e-6)
+
+
+def test_complex_cells_are_refused():
+    X, y = words(columns=400)
+    with pytest.raises(gpunn.InputError, match="complex"):
+        gpunn.train(X.astype(complex), y)

@@ -78,6 +78,14 @@ def shared_levels():
     return statistic.inputs.shape[1] - 1
 
 
+def gaps_and_intervals():
+    """Only one rank lacks any target."""
+    X, y = curve(150)
+    y = np.c_[y, np.where(np.arange(150) > 120, np.nan, -y)]
+    model = gpunn.train(X[share], y[share], members=4, validation=0.25, **SMALL)
+    return np.subtract(*model.predict_interval(X[:2])).tolist()
+
+
 def bad_cell():
     own = X[share].copy()
     own[3, 1] = np.inf if rank == 2 else 0
@@ -117,7 +125,7 @@ def different_options():
 results = {}
 for scenario in (
     *(eager, compiled, frames, own_gpus, small_batches, unlike_shares, resumed),
-    *(raced, shared_levels),
+    *(raced, shared_levels, gaps_and_intervals),
     *(bad_cell, late_failure, divergence, swapped_targets, different_options),
 ):
     try:

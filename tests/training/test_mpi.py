@@ -33,6 +33,8 @@ def test_three_real_ranks(tmp_path):
 
     assert seen["raced"] == [["smooth", seen["raced"][0][1], True]] * 3
     assert seen["shared_levels"] == [60] * 3
+    assert seen["gaps_and_intervals"] == [seen["gaps_and_intervals"][0]] * 3
+    assert all(-9 < width < 0 for row in seen["gaps_and_intervals"][0] for width in row)
 
     def kinds(name):
         return [message.split(":")[0] for message in seen[name]]

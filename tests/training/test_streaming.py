@@ -10,6 +10,7 @@ from gpunn.training import source
 from gpunn.training.config import Config
 from gpunn.training.order import Batches, RowOrder
 from tests.helpers import blobs, flat
+from tests.model.tables import mixed
 
 
 def mapped(tmp_path, X):
@@ -61,3 +62,12 @@ def test_float32_rows_are_not_copied():
     X = X.astype(np.float32)
     options = {"recipe": "plain", "hidden": 4, "epochs": 1, "engine": "eager"}
     assert peak_bytes(lambda: gpunn.train(X, y, **options))[1] < X.nbytes / 4
+
+
+def test_a_frame_too_large_to_hold_encoded_gives_the_same_bits(monkeypatch):
+    X, y = mixed(1000)
+    options = {"hidden": 8, "epochs": 2, "members": 2, "engine": "compiled"}
+    expected = flat(gpunn.train(X, y, **options))
+    monkeypatch.setattr(source, "_room_to_hold", lambda table, encoding: 0)
+    monkeypatch.setattr(source, "BLOCK_BYTES", 200_000)
+    np.testing.assert_array_equal(flat(gpunn.train(X, y, **options)), expected)

@@ -1,0 +1,97 @@
+"""The graph's inputs, and the nodes that encode them."""
+
+from collections.abc import Collection
+from itertools import product
+
+import numpy as np
+
+from gpunn.backend.device import Host
+from gpunn.model.export.namespace import Graph, Tensor
+from gpunn.tables.columns import Column, numeric_marks
+from gpunn.tables.encoding import Encoding
+from gpunn.tables.levels import loosely
+from gpunn.tables.one_hot import OneHot
+from gpunn.tables.statistics import Statistic
+
+
+def input_samples(encoding: Encoding, outputs: Collection[str]) -> dict[str, Host]:
+    """A row of each input, by its name."""
+    if encoding.names is None and all(column.kind == "number" for column in encoding.columns):
+        return {"X": np.zeros((1, len(encoding.columns)))}
+    samples: dict[str, Host] = {}
+    for label, column in zip(encoding.labels, encoding.columns):
+        name = label
+        while not name or name in outputs or (name != label and name in encoding.labels):
+            name += "_input"
+        dtype = float if column.kind != "category" else np.int64 if column.loose_hashes else object
+        samples[name] = np.zeros(1, dtype)
+    return samples
+
+
+def encoded(encoding: Encoding, inputs: list[Tensor], xp: Graph) -> Tensor:
+    """As `Encoding.rows`."""
+    parts, numbers = [], None
+    if encoding.numeric:
+        numbers = _numbers(encoding, inputs, xp)
+        if encoding.scaling is None:
+            return numbers
+        parts.append(encoding.scaling.apply(encoding.cycles.appended(numbers, xp), "float64", xp))
+    codes = {i: _codes(c, inputs[i], xp) for i, c in enumerate(encoding.columns) if c.levels}
+    for index, own in codes.items():
+        column = encoding.columns[index]
+        # A row for each level that has an input, one for those that have none, and one for -1.
+        table = OneHot([column]).of(np.r_[: column.width + 1, -1][:, None])
+        parts.append(xp.take(table, xp.minimum(own, column.width), axis=0))
+    for statistic in encoding.statistics:
+        if numbers is not None and len(statistic.values):
+            cells = numbers.take(np.array(encoding.numeric.index(statistic.column)), axis=1)
+            parts.append(_blend(statistic, cells, xp))
+        else:
+            parts.append(xp.take(statistic.inputs[0], codes[statistic.column], axis=0))
+    return xp.concat([part.astype(float) for part in parts], axis=1)
+
+
+def _numbers(encoding: Encoding, inputs: list[Tensor], xp: Graph) -> Tensor:
+    numbers = inputs[0]
+    if numbers.ndim == 1:
+        numbers = xp.concat([xp.reshape(inputs[i], (-1, 1)) for i in encoding.numeric], axis=1)
+    columns = [encoding.columns[index] for index in encoding.numeric]
+    marks = [numeric_marks(c.spelling) if c.kind == "number" else [] for c in columns]
+    for mark in sorted({mark for own in marks for mark in own if mark == mark}):
+        by_column = np.array([mark if mark in own else np.nan for own in marks])
+        numbers = xp.where(numbers == by_column, np.nan, numbers)
+    return numbers
+
+
+def _codes(column: Column, cells: Tensor, xp: Graph) -> Tensor:
+    keys: dict[str, list[int] | list[bytes]]
+    if column.loose_hashes:
+        known = column.loose_codes | column.exact_codes
+        keys = {"keys_int64s": [int.from_bytes(bytes.fromhex(key), signed=True) for key in known]}
+    else:  # a graph cannot fold case or spacing, so the likely spellings are listed
+        spellings = {name for level in column.levels for name in _spellings(level)} - {""}
+        known = {name: column.code(name, is_exact=False) for name in sorted(spellings)} or {"": -1}
+        keys = {"keys_strings": [name.encode(errors="replace") for name in known]}
+    table = {**keys, "values_int64s": list(known.values()), "default_int64": -1}
+    return xp.node("LabelEncoder", [cells], np.zeros(1, np.int64), domain="ai.onnx.ml", **table)
+
+
+def _spellings(level: str) -> list[str]:
+    bare = level.strip().removesuffix(".")
+    cases = {bare, bare.lower(), bare.upper(), bare.title(), bare.capitalize(), loosely(level)}
+    return [level, *map("".join, product(("", " "), cases, ("", " ", ".", ".0")))]
+
+
+def _blend(statistic: Statistic, cells: Tensor, xp: Graph) -> Tensor:
+    """As `Statistic.of_numbers`, by a binary search, since ONNX has no interpolation."""
+    values, inputs = statistic.values, statistic.inputs[0].astype(float)
+    last, below = len(values) - 2, xp.zeros_like(cells, np.int64)
+    for power in reversed(range(last.bit_length())):
+        above = xp.minimum(below + 2**power, last)
+        below = xp.where(xp.take(values, above, axis=0) <= cells, above, below)
+    start, gap, low, rise = (
+        xp.take(table, below, axis=0)
+        for table in (values, np.diff(values), inputs, np.diff(inputs, axis=0))
+    )
+    blend = low + rise * xp.reshape(xp.clip((cells - start) / gap, 0.0, 1.0), (-1, 1))
+    return xp.where(xp.isnan(xp.reshape(cells, (-1, 1))), inputs[-1], blend)

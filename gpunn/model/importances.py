@@ -1,0 +1,110 @@
+"""How much the loss rises when one raw column's cells are dealt to the wrong rows."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from gpunn.backend.device import CPU, Device, Host, device_of, to_host
+from gpunn.engines.forward import choose_forward, eager_forward
+from gpunn.errors import InputError
+from gpunn.model.fitted import Fitted
+from gpunn.model.prediction import CHUNK_CELLS
+from gpunn.network.links import pooled_output
+from gpunn.network.losses import BY_LINK, SkippingGaps
+from gpunn.network.step import as_targets
+from gpunn.tables import weights
+from gpunn.tables.raw_targets import RawTargets
+
+_ENOUGH_ROWS, _MOST_REPEATS = 10_000, 10  # fewer rows are permuted several times
+_FEWEST_IN_A_BLOCK = 64
+_SPARSE_ROWS = 2**14  # changed rows that are predicted at a time
+
+Losses = Callable[[Any, Host], Host]  # of each row, from its inputs and its targets
+
+
+@np.errstate(all="ignore")
+def importances(
+    fitted: Fitted, device: Device, X: Any, y: Any, sample_weight: Any, seed: int
+) -> Host:
+    """Rows are permuted within random blocks, so that the table is never encoded whole."""
+    encoding, table = fitted.encoding, fitted.select(X, device)
+    raw = RawTargets.of(y, X, table.shape[0])
+    targets = fitted.targets.encode(raw, "float64")
+    weight = weights.of_rows(sample_weight, X, len(targets))
+    weight = ~raw.gaps.all(axis=1) * (np.ones(len(targets)) if weight is None else weight)
+    if len(rows := np.flatnonzero(weight)) < 2:
+        raise InputError("Importances need two rows or more that have a target and a weight.")
+    weight /= weight.max()
+
+    is_sparse = encoding.keeps_sparse(table)
+    cells = max(1 if is_sparse else encoding.width, fitted.targets.outputs * len(fitted.members))
+    blocks = -(-len(rows) // max(_FEWEST_IN_A_BLOCK, CHUNK_CELLS // cells))
+    repeats = min(_MOST_REPEATS, -(-_ENOUGH_ROWS // len(rows)))
+    work = len(rows) * repeats * len(encoding.columns)
+    losses_of = _row_losses(fitted, CPU if is_sparse else device, None if is_sparse else work)
+    rng, rises = np.random.default_rng(seed), np.zeros(len(encoding.columns))
+    for block in map(np.sort, np.array_split(rng.permutation(rows), blocks)):
+        with device_of(table).current():
+            x = encoding.sparse_rows(table, block) if is_sparse else encoding.rows(table, block)
+        x, truth, own = x if is_sparse else to_host(x), targets[block], weight[block]
+        before = losses_of(x, truth)
+        for _ in range(repeats):
+            permuting = _permuted_sparse if is_sparse else _permuted
+            for changed, places, columns in permuting(
+                x, _derangement(len(block), rng), encoding.sources
+            ):
+                rise = own[places] * (losses_of(changed, truth[places]) - before[places])
+                np.add.at(rises, np.broadcast_to(columns, rise.shape), rise)
+    return np.asarray(rises / (repeats * weight.sum()))
+
+
+def _row_losses(fitted: Fitted, device: Device, rows: int | None) -> Losses:
+    """Of all members together, for about so many dense rows in all, or for sparse ones."""
+    outputs, members = fitted.network.outputs, fitted.parameters
+    loss = SkippingGaps(fitted.loss or BY_LINK[fitted.link])
+    with device.current():
+        if rows is None:
+            forward = eager_forward(outputs, members, CPU)
+        else:
+            forward = choose_forward(outputs, members, (rows, fitted.encoding.width), device)
+
+    def losses(x: Any, y: Host) -> Host:
+        with device.current():
+            each = to_host(forward(x if rows is None else device.put(x)))
+        z = pooled_output(each.astype(np.float64), fitted.link, CPU.xp)
+        return np.asarray(loss.value(z, as_targets(y, z, CPU.xp), CPU.xp)[:, 0])
+
+    return losses
+
+
+def _derangement(rows: int, rng: np.random.Generator) -> Host:
+    """A permutation that leaves no row its own cell."""
+    ring, donors = rng.permutation(rows), np.empty(rows, np.intp)
+    donors[ring] = np.roll(ring, 1)
+    return donors
+
+
+def _permuted(x: Host, donors: Host, sources: Host) -> Iterator[tuple[Any, Host, Any]]:
+    """Changed rows, their places in `x`, and the column that was changed in them."""
+    for column in np.unique(sources):
+        inputs = np.flatnonzero(sources == column)
+        cells = x[np.ix_(donors, inputs)]
+        places = np.flatnonzero((cells != x[:, inputs]).any(axis=1))
+        if len(places):
+            changed = x[places]
+            changed[:, inputs] = cells[places]
+            yield changed, places, column
+
+
+def _permuted_sparse(x: Any, donors: Host, sources: Host) -> Iterator[tuple[Any, Host, Any]]:
+    """A column changes in only a few rows, so many columns go together."""
+    from scipy.sparse import csr_array
+
+    change = (x[donors] - x).tocoo()
+    pairs = np.stack([change.row, sources[change.col]])
+    (places, columns), pair = np.unique(pairs, axis=1, return_inverse=True)
+    changes = csr_array((change.data, (pair.ravel(), change.col)), (len(places), x.shape[1]))
+    for start in range(0, len(places), _SPARSE_ROWS):
+        part = slice(start, start + _SPARSE_ROWS)
+        yield x[places[part]] + changes[part], places[part], columns[part]
