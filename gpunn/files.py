@@ -1,8 +1,12 @@
 """Writing a file so that a failure leaves the old one whole."""
 
 import os
+import time
 import uuid
 from pathlib import Path
+
+_IS_WINDOWS = os.name == "nt"
+_WAITS = 0.05, 0.2, 0.5, 1, 2  # seconds
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
@@ -13,13 +17,24 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     draft = destination.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
-            if destination.exists():
+            if destination.exists() and not _IS_WINDOWS:  # where a read-only draft would stay
                 draft.chmod(destination.stat().st_mode)
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(destination)
+        _replace(draft, destination)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _replace(draft: Path, destination: Path) -> None:
+    """Windows refuses while either is open, as a virus scanner may have it for a moment."""
+    for seconds in _WAITS if _IS_WINDOWS else ():
+        try:
+            draft.replace(destination)
+            return
+        except PermissionError:
+            time.sleep(seconds)
+    draft.replace(destination)

@@ -14,8 +14,8 @@ class Rows(NamedTuple):
     x: Array  # (rows, inputs)
     y: Array  # (rows, targets)
     weight: Array  # (rows, 1); 0 marks an absent row
-    position: Array  # (rows, 1) uint32: each row's place in the whole batch
-    key: Array  # (1, 1) uint32: this step's random bits
+    position: Array  # (rows, 1) uint32 or int64: each row's place in the whole batch
+    key: Array  # (1, 1), likewise: this step's random bits
 
 
 class Step(Protocol):

@@ -1,3 +1,5 @@
+import importlib
+import os
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,12 @@ def shared(name):
     if not path.exists():
         pytest.skip(f"../shared/{name} is not here")
     return path
+
+
+def needed(module):
+    """A library too large for the dev extra. CI installs it, and must not skip its tests."""
+    is_required = os.environ.get("GPUNN_TEST_FRAMEWORKS")
+    return importlib.import_module(module) if is_required else pytest.importorskip(module)
 
 
 def blobs(rows=300, inputs=5, classes=3, seed=0):

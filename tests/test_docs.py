@@ -1,5 +1,6 @@
 """Every example in the README, the docs and examples/ runs."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -7,7 +8,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from matplotlib.image import imread
 
+import gpunn
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -51,3 +54,25 @@ def test_the_readmes_first_command_prints_test_accuracy(run):
 @pytest.mark.parametrize("script", ["iris.py", "digits_grid_search.py"])
 def test_example_scripts(script, run):
     assert float(run(sys.executable, f"examples/{script}").split()[-1]) >= 0.85
+
+
+def test_the_reference_is_what_the_docstrings_say(run):
+    expected = run(sys.executable, ROOT / ".ci" / "reference.py")
+    assert (ROOT / "docs" / "reference.md").read_text() == expected, "see docs/contributing.md"
+    for name in [*gpunn.__all__, *inspect.signature(gpunn.train).parameters]:
+        assert re.search(rf"(`|## ){name}\b", expected), name
+
+
+def test_links_to_headings_lead_to_one():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([\w/.-]*)#([\w-]+)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (target or page)).read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.slow
+def test_every_picture_is_drawn_by_a_script(run, tmp_path):
+    for script in (ROOT / "examples" / "pictures").glob("*.py"):
+        run(sys.executable, script, tmp_path)
+    drawn = {path.name for path in tmp_path.glob("*.png") if imread(path).std() > 0.05}
+    assert drawn == {path.name for path in (ROOT / "docs" / "images").iterdir()}

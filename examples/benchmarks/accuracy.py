@@ -3,11 +3,13 @@
 pip install catboost lightgbm, and the tables that public_tables.py names
 python examples/benchmarks/accuracy.py [--tune] [table ...]
 
-The loss is the log-loss, or the RMSE over the target's standard deviation.
+The loss is the log-loss, or the RMSE over the target's standard deviation. A run of every table
+rewrites results/accuracy.csv, from which the manual's picture is drawn.
 """
 
 import argparse
 import time
+from pathlib import Path
 
 import catboost
 import lightgbm
@@ -59,14 +61,18 @@ arguments = parser.parse_args()
 contenders = {"CatBoost": fit_catboost, "gpunn": gpunn.train, "LightGBM": fit_lightgbm}
 if arguments.tune:
     contenders = {"train": gpunn.train, "tune": gpunn.tune}
-reference = next(iter(contenders))
+reference, every = next(iter(contenders)), []
 for title, tables in ("Seen", SEEN), ("Unseen", UNSEEN):
     names = [name for name in tables if name in (arguments.tables or tables)]
     if names:
         results = pd.DataFrame({name: measure(tables[name], contenders) for name in names}).T
+        every.append(results)
         for figure in "loss", "seconds":
             ratios = results[figure].div(results[figure, reference], axis=0)
             ratios[reference] = results[figure, reference]
             ratios.loc["geometric mean"] = np.exp(np.log(ratios).mean())
             print(f"{title}: {reference}'s {figure}, and the others' over it")
             print(ratios.round(3), end="\n\n", flush=True)
+if not (arguments.tune or arguments.tables):
+    path = Path(__file__).parent / "results" / "accuracy.csv"
+    pd.concat(every).to_csv(path, float_format="%.4g")

@@ -3,6 +3,8 @@
     pip install scikit-learn torch jax optax
     python examples/benchmarks/peers.py [workload ...]
 
+A run of every workload rewrites results/peers.csv, from which the manual's picture is drawn.
+
 Each contender takes a workload, data and a device, and returns a function that trains from scratch
 and gives back a predictor. Peers get their data onto the device before the clock starts.
 """
@@ -14,8 +16,10 @@ import statistics
 import sys
 import warnings
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import gpunn
 from gpunn.bench.compare import describe_machine, time_calls
@@ -181,6 +185,7 @@ def race(name, work, device, ceiling):
         print(
             f"{name:8}{device:8}gpunn is {min(peers) / warm['gpunn']:.2f} times the fastest peer\n"
         )
+    return warm
 
 
 def main():
@@ -189,10 +194,14 @@ def main():
     square = np.random.default_rng(0).random((2048, 2048), np.float32)
     ceiling = 2 * 2048**3 / min(time_calls(lambda: square @ square, 5)[1])
     print(describe_machine(), f"sgemm ceiling {ceiling / 1e9:.0f} GFLOP/s\n", sep="\n")
-    workloads = WORKLOADS | OTHER_SHAPES
+    workloads, seconds = WORKLOADS | OTHER_SHAPES, {}
     for device in gpunn.available_devices()[:2]:
         for name in sys.argv[1:] or workloads:
-            race(name, workloads[name], device, ceiling)
+            layers = "-".join(map(str, workloads[name].sizes))
+            seconds[device, name, layers] = race(name, workloads[name], device, ceiling)
+    if not sys.argv[1:]:
+        results = pd.DataFrame(seconds).T.rename_axis(["device", "workload", "layers"])
+        results.to_csv(Path(__file__).parent / "results" / "peers.csv", float_format="%.4g")
 
 
 if __name__ == "__main__":

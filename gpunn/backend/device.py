@@ -12,6 +12,7 @@ import array_api_compat.numpy
 import numpy as np
 from numpy.typing import NDArray
 
+from gpunn.backend.host import free_memory
 from gpunn.errors import OutOfMemoryError
 from gpunn.interface import Array, Namespace
 
@@ -69,9 +70,7 @@ class Device:
 
     def free_bytes(self) -> int:
         if self.gpu is None:
-            import psutil
-
-            return int(psutil.virtual_memory().available)
+            return free_memory()
         with self.current():
             unclaimed, _ = cupy().cuda.runtime.memGetInfo()
             pool = cupy().get_default_memory_pool()

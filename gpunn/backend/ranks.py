@@ -1,15 +1,27 @@
 """The processes that train one model together: one alone, or the ranks of an MPI communicator."""
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, TypeVar
+import platform
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from gpunn.backend.device import Host
+from gpunn.backend.host import allowed_cores
 from gpunn.errors import InputError, RankError
 
 T = TypeVar("T")
+
+
+class Neighbours(NamedTuple):
+    """The ranks on this one's machine, itself included."""
+
+    size: int = 1
+    place: int = 0  # of this one among them
+    on_own_cores: float = 1.0  # how many, on average, may run on each of the cores that it may
 
 
 class Ranks:
@@ -24,7 +36,7 @@ class Ranks:
         self._comm, self._has_failed = comm, False
 
     def gather(self, value: T) -> list[T]:
-        """Every process's value, in rank order."""
+        """Every process's value, in rank order. That grows with the ranks, so keep it small."""
         self._roll_call()
         return [value] if self.size == 1 else list(self._comm.allgather(value))
 
@@ -32,6 +44,17 @@ class Ranks:
         """Rank 0's value."""
         self._roll_call()
         return value if self.size == 1 else self._comm.bcast(None if self.rank else value)
+
+    def fold(self, value: T, combine: Callable[[T, T], T]) -> T:
+        """Every process's value, combined two at a time, so that no rank holds them all."""
+        self._roll_call()
+        return value if self.size == 1 else self._comm.allreduce(value, combine)
+
+    def pooled(self, *arrays: Host, most: int) -> list[Host]:
+        """Every process's rows, thinned evenly if they exceed both `most` and the largest share."""
+        counts = self.gather(len(arrays[0]))
+        every = max(1, sum(counts) // max(most, *counts))
+        return list(map(np.concatenate, zip(*self.gather([rows[::every] for rows in arrays]))))
 
     def sum(self, values: Host) -> Host:
         if self.size == 1:
@@ -47,9 +70,21 @@ class Ranks:
         return {name: part.reshape(arrays[name].shape) for name, part in zip(arrays, parts)}
 
     def require_same(self, values: dict[str, Any]) -> None:
-        for other in self.gather(values):
-            for name in (name for name in values if other[name] != values[name]):
-                raise InputError(f"The ranks were given different {name}. Give them all the same.")
+        first = self.first(values)
+        differing = [name for name in values if first[name] != values[name]]
+        for name in self.fold(differing, lambda ours, theirs: ours or theirs):
+            raise InputError(f"The ranks were given different {name}. Give them all the same.")
+
+    @cached_property
+    def neighbours(self) -> Neighbours:
+        if self.size == 1:
+            return Neighbours()
+        machine, cores = platform.node(), allowed_cores()
+        each = self.gather((machine, sum(1 << core for core in cores)))
+        masks = {rank: mask for rank, (name, mask) in enumerate(each) if name == machine}
+        claims = Counter(core for mask in masks.values() for core in cores if mask >> core & 1)
+        share = sum(1 / count for count in claims.values())
+        return Neighbours(len(masks), list(masks).index(self.rank), len(cores) / share)
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:

@@ -10,9 +10,11 @@ from gpunn.escaping import printable
 from gpunn.figures import new_figure, save_figure
 from gpunn.model import Model
 from gpunn.tables.columns import Column, as_datetimes
+from gpunn.tables.sentinels import find_sentinels
 
 _PANELS, _ACROSS = 6, 3
 _ROWS, _POINTS, _LEVELS, _CURVES = 300, 40, 8, 6
+_DRAWABLE_SECONDS = -4e10, 1.5e11  # an axis's margins must stay within the years 1 to 9999
 
 
 def plot_effects(model: Model, X: Any, rises: Any, outputs: list[str], path: Path) -> None:
@@ -64,6 +66,10 @@ def _values(column: Column, cells: Any) -> Any:
     numbers = column.numbers(cells, str)
     if not len(numbers := numbers[~np.isnan(numbers)]):
         return []
+    distinct, counts = np.unique(numbers, return_counts=True)
+    numbers = numbers[~np.isin(numbers, distinct[find_sentinels(distinct, counts)])]
+    if column.kind == "date":
+        numbers = numbers.clip(*_DRAWABLE_SECONDS)
     values = np.unique(np.quantile(numbers, np.linspace(0.01, 0.99, _POINTS), method="nearest"))
     return as_datetimes(values, column.spelling) if column.kind == "date" else values
 

@@ -58,14 +58,15 @@ class Cost:
         seconds = _CALL_SECONDS * (_LONGER_ON_CPU if (engine, device) == ("compiled", CPU) else 1)
         return max(1, min(int(seconds / self.seconds(engine, device)), limit))
 
-    def require_memory(self, itemsize: int, device: Device) -> None:
+    def require_memory(self, itemsize: int, device: Device, sharers: int = 1) -> None:
+        """`sharers` processes need as much of this machine's."""
         # A weight has its gradient, two moments and a few copies; a unit has z, a and d_z.
         units = sum(self.sizes[1:]) + (
             self.cells if self.cells and device == CPU else self.sizes[0]
         )
         needed = self.members * itemsize * (10 * self.weights + 3 * self.batch * units)
-        for place in {device, CPU} if needed > 2**28 else ():
-            if needed > (free := place.free_bytes()):
+        for place in {device, CPU} if needed * sharers > 2**26 else ():
+            if needed > (free := place.free_bytes() // (sharers if place == CPU else 1)):
                 raise OutOfMemoryError(
                     f"A {'-'.join(map(str, self.sizes))} network at batch {self.batch:,} needs "
                     f"about {needed / 2**30:,.1f} GiB of memory, and {place} has "

@@ -11,12 +11,13 @@ from typing import Any
 _blas_lock = threading.Lock()
 
 
-def default_threads() -> int:
-    """The cores this process may use: by affinity, container quota and OMP_NUM_THREADS."""
+def default_threads(sharers: float = 1) -> int:
+    """This process's share of the cores that its affinity and its container's quota allow, up to
+    OMP_NUM_THREADS."""
     import joblib
 
     limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    cores = int(joblib.cpu_count())
+    cores = max(1, int(joblib.cpu_count() / sharers + 1e-9))
     return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
 
 

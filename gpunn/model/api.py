@@ -23,7 +23,7 @@ from gpunn.model.fitted import Fitted
 from gpunn.model.importances import importances
 from gpunn.model.intervals import centre_and_doubt
 from gpunn.model.jacobian import jacobian
-from gpunn.model.prediction import Finish, map_outputs
+from gpunn.model.prediction import Finish, blanks, map_outputs
 from gpunn.network import metrics
 from gpunn.network.activations import ACTIVATIONS, Activation
 from gpunn.network.links import LINKS, RANGES, predictions
@@ -71,10 +71,12 @@ class Model:
 
     @property
     def recipe(self) -> str:
+        """The one that trained it; by default, the winner of the race."""
         return self.fitted.recipe
 
     @property
     def task(self) -> Task:
+        """One of "classification", "multilabel" and "regression"."""
         return self.fitted.targets.task
 
     @property
@@ -135,7 +137,7 @@ class Model:
         return like(self._map(X, lambda x, z: self._average(z), proba=True), X)
 
     def predict_members(self, X: Any, *, probabilities: bool = False) -> Any:
-        """Each member's `predict`, or its `predict_proba`, along a new first axis."""
+        """Each member's `predict`, or its `probabilities`, along a new first axis."""
         if probabilities:
             self._require_classes()
         finish = self._average if probabilities else self._decode
@@ -147,7 +149,7 @@ class Model:
         return like(self._map(X, each, proba=probabilities).swapaxes(0, 1), X)
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Any, Any]:
-        """`(low, high)`, between which about this share of the targets of new rows will fall."""
+        """`(low, high)`, between which about `coverage` of the targets of new rows will fall."""
         intervals, targets, link = self.fitted.intervals, self.fitted.targets, self.fitted.link
         if self.task != "regression":
             raise InputError(
@@ -161,18 +163,25 @@ class Model:
             )
         scores = intervals.scores_for(coverage)
 
-        def ends(x: Array, z: Array) -> Host:
+        def centre_and_reach(x: Array, z: Array) -> Host:
             each = LINKS[link](to_host(z), CPU.xp)
             centre, doubt = centre_and_doubt(each.mean(axis=0), each.std(axis=0), targets)
             reach = scores * intervals.spread(x, centre, doubt)
-            amounts = np.stack([centre - reach, centre + reach], axis=1).clip(*RANGES[link])
-            return np.asarray(targets.in_units(amounts.astype(z.dtype)))
+            return np.stack([centre, reach], axis=1, dtype=z.dtype)
 
-        low, high = self._map(X, ends).swapaxes(0, 1)[..., 0 if targets.is_flat else slice(None)]
+        centre, reach = self._map(X, centre_and_reach).swapaxes(0, 1)
+        if intervals.explained.any():
+            blind = intervals.blind_reach(blanks(self.fitted, X), coverage)
+            reach = np.hypot(reach, blind, dtype=reach.dtype)
+        ends = targets.in_units(np.clip([centre - reach, centre + reach], *RANGES[link]))
+        low, high = ends[..., 0] if targets.is_flat else ends
         return like(low, X), like(high, X)
 
     def importances(self, X: Any, y: Any, sample_weight: Any = None, *, seed: int = 0) -> Any:
-        """A pandas Series, largest first, of the rise in loss when each column is permuted."""
+        """A pandas Series, largest first, of the rise in loss when each column is permuted.
+
+        `sample_weight` weighs the rows, and `seed` decides the permutations.
+        """
         import pandas as pd
 
         rises = importances(self.fitted, self._device, X, y, sample_weight, seed)
@@ -224,7 +233,7 @@ class Model:
         return metric(predicted.reshape(truth.shape), truth, np.ones((len(truth), 1)), CPU.xp)
 
     def to(self, device: str, *, fallback: bool = False) -> "Model":
-        """The same model, predicting on another device."""
+        """The same model, predicting on another device; with `fallback`, the CPU if need be."""
         return Model(self.fitted, select(device, fallback=fallback))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -302,7 +311,14 @@ def load(
     fallback: bool = False,
     activation: Activation | None = None,
 ) -> Model:
-    """Open a saved model. One that was trained with your own activation needs it again."""
+    """Open a saved model.
+
+    Args:
+        path: A file from `Model.save`, of this release or an earlier one.
+        device: Where it is to predict.
+        fallback: Warn and use the CPU if the GPU cannot be used.
+        activation: Your own, if it was trained with one, since a file holds no code.
+    """
     fitted = _opened(Path(path).read_bytes(), os.fspath(path), activation)
     return Model(fitted, select(device, fallback=fallback))
 

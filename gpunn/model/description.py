@@ -34,8 +34,9 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
         arrays |= {f"inputs.{n}": np.asarray(a) for n, a in asdict(encoding.scaling).items()}
     for own in encoding.statistics:
         arrays |= {f"statistics.{own.column}": own.inputs, f"values.{own.column}": own.values}
-    if targets.centre is not None and targets.scale is not None:
-        arrays |= {"targets.centre": targets.centre, "targets.scale": targets.scale}
+    for name in "centre", "scale", "knee":
+        if getattr(targets, name) is not None:
+            arrays[f"targets.{name}"] = getattr(targets, name)
     if fitted.intervals:
         arrays |= {f"intervals.{name}": array for name, array in vars(fitted.intervals).items()}
     description = {

@@ -1,13 +1,15 @@
 """How much the loss rises when one raw column's cells are dealt to the wrong rows."""
 
+import warnings
 from collections.abc import Callable, Iterator
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.engines.forward import choose_forward, eager_forward
-from gpunn.errors import InputError
+from gpunn.errors import GpunnWarning, InputError
 from gpunn.model.fitted import Fitted
 from gpunn.model.prediction import CHUNK_CELLS
 from gpunn.network.links import pooled_output
@@ -29,6 +31,12 @@ def importances(
 ) -> Host:
     """Rows are permuted within random blocks, so that the table is never encoded whole."""
     encoding, table = fitted.encoding, fitted.select(X, device)
+    if not (isinstance(seed, Integral) and seed >= 0):
+        raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}.")
+    if fitted.loss is None:
+        usual = type(BY_LINK[fitted.link]).__name__
+        message = f"This model's loss was your own, and is not stored. These are rises in {usual}."
+        warnings.warn(message, GpunnWarning, stacklevel=4)
     raw = RawTargets.of(y, X, table.shape[0])
     targets = fitted.targets.encode(raw, "float64")
     weight = weights.of_rows(sample_weight, X, len(targets))

@@ -1,11 +1,13 @@
 """Conformal prediction intervals: the centre, give or take a row's spread times a held-out score.
 
 The spread is a ridge regression of the size of held-out errors, on the inputs and the prediction.
-It grows further where members disagree, and beyond the range of the held-out rows.
+It grows further where members disagree, and beyond the range of the held-out rows. A blank in a
+column that never had one adds all the variance that the column explains.
 """
 
 from dataclasses import dataclass, replace
 from numbers import Real
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
@@ -51,13 +53,16 @@ class Intervals:
     edges: Host  # (edges, outputs) of the prediction
     coefficients: Host  # (1 + features, outputs), for the logarithm of the usual error
     scores: Host  # (coverages, outputs); infinite where the rows were too few
+    explained: Host  # (columns, outputs) of variance, for the columns that were never blank
 
     @classmethod
-    def fit(cls, rows: HeldOut, targets: Targets, members: int) -> "Intervals":
+    def fit(cls, rows: HeldOut, targets: Targets, members: int, explained: Host) -> "Intervals":
         centre, doubt = centre_and_doubt(rows.predicted, rows.disagreement, targets)
         errors = np.ma.masked_invalid(abs(rows.y - centre))  # a target may be missing
         ranges = np.stack([rows.x.min(axis=0), rows.x.max(axis=0)]).astype(np.float64)
-        draft = cls(ranges, np.quantile(centre, _EDGES, axis=0), *np.zeros((2, 0)))
+        draft = cls(
+            ranges, np.quantile(centre, _EDGES, axis=0), np.zeros(0), np.zeros(0), explained
+        )
         ridge = _Ridge(draft._features(rows.x, centre))
         usual = np.ma.median(errors, axis=0)  # type: ignore[no-untyped-call]
         for _ in range(2):  # what counts as a small error is first the same for all rows
@@ -79,13 +84,18 @@ class Intervals:
         if (place := supported.searchsorted(float(coverage) - 1e-9)) < len(supported):
             return np.asarray(self.scores[place])
         most, needed = supported.max(initial=0), np.ceil(coverage / (1 - coverage) - 1e-9)
-        cure = f", or train with at least {needed:,.0f} rows held out" * bool(
-            coverage <= _COVERAGES[-1]
-        )
+        poorest = np.isfinite(self.scores).sum(axis=0).argmin()
+        whose = f" for output {poorest}" if self.scores.shape[1] > 1 else ""
+        cure = f", or train with at least {needed:,.0f} rows held out"
         raise InputError(
-            f"This model's held-out rows support a coverage of at most {most:g}, not "
-            f"{coverage}. Ask for less{cure}."
+            f"This model's held-out rows support a coverage of at most {most:g}{whose}, not "
+            f"{coverage}. Ask for less{cure if coverage <= _COVERAGES[-1] else ''}."
         )
+
+    def blind_reach(self, is_blank: Host, coverage: float) -> Host:
+        """How far the cells that each row lacks might have moved its prediction."""
+        deviations = NormalDist().inv_cdf((1 + coverage) / 2)
+        return np.asarray(deviations * np.sqrt(is_blank @ self.explained))
 
     def spread(self, x: Array, centre: Host, doubt: Host) -> Host:
         x = x[:, : self.ranges.shape[1]]  # all of the inputs, or none

@@ -3,9 +3,10 @@
 import numpy as np
 
 from gpunn.backend.device import CPU, Host, to_host
+from gpunn.interface import Arrays
 from gpunn.model.fitted import Fitted
 from gpunn.model.prediction import map_chunks
-from gpunn.network.links import predictions, predictions_backward
+from gpunn.network.links import prediction_slopes, predictions
 from gpunn.tables.intake import Table
 from gpunn.tables.targets import Targets
 
@@ -17,29 +18,27 @@ def jacobian(fitted: Fitted, table: Table) -> Host:
     encoding, targets = fitted.encoding, fitted.targets
 
     def of_chunk(part: slice) -> Host:
-        predicted, by_input = _by_input(fitted, to_host(encoding.rows(table, part)))
-        by_input *= encoding.slopes(table, part)[:, None, :]
-        slopes = np.zeros((*predicted.shape, len(encoding.columns)))
-        np.add.at(slopes.T, encoding.sources, by_input.T)
+        x, d_x = to_host(encoding.rows(table, part)), encoding.slopes(table, part)
+        each = (_of_member(fitted, parameters, x, d_x) for parameters in fitted.parameters)
+        predicted, slopes = (np.mean(own, axis=0) for own in zip(*each))
         return _in_units(slopes, predicted, targets) if targets.task == "regression" else slopes
 
-    cells = encoding.width * targets.outputs + 4 * sum(fitted.network.sizes)
-    return np.asarray(map_chunks(of_chunk, table.shape[0], cells))
+    cells = (encoding.width + len(fitted.members) * len(encoding.columns)) * targets.outputs
+    return np.asarray(map_chunks(of_chunk, table.shape[0], cells + 4 * sum(fitted.network.sizes)))
 
 
-def _by_input(fitted: Fitted, x: Host) -> tuple[Host, Host]:
-    """The members' mean prediction, and its slopes by the network's inputs."""
-    network, xp, outputs = fitted.network, CPU.xp, fitted.targets.outputs
-    ending = fitted.link, fitted.targets.task, xp
-    predicted, slopes = np.zeros((len(x), outputs)), np.zeros((len(x), outputs, x.shape[1]))
-    for parameters in fitted.parameters:
-        z, saved = network.feedforward(parameters, x, xp)
-        predicted += predictions(z, *ending)
-        for output in range(outputs):
-            d_p = np.broadcast_to(np.arange(outputs) == output, predicted.shape).astype(float)
-            d_z = predictions_backward(z, d_p, *ending)
-            slopes[:, output] += network.input_gradient(parameters, saved, d_z, xp)
-    return predicted / len(fitted.members), slopes / len(fitted.members)
+def _of_member(fitted: Fitted, parameters: Arrays, x: Host, d_x: Host) -> tuple[Host, Host]:
+    """Its prediction and slopes. `d_x` has each input's slope by its source column."""
+    network, ending = fitted.network, (fitted.link, fitted.targets.task, CPU.xp)
+    z, saved = network.feedforward(parameters, x, CPU.xp)
+    by_input = (
+        np.stack(network.input_gradients(parameters, saved, CPU.xp), axis=2) * d_x[:, :, None]
+    )
+    rows, columns = len(x), len(fitted.encoding.columns)
+    d_z = np.zeros((columns, *z.shape))
+    np.add.at(d_z, fitted.encoding.sources, by_input.swapaxes(0, 1))
+    d_p = prediction_slopes(np.tile(z, (columns, 1)), d_z.reshape(-1, z.shape[1]), *ending)
+    return predictions(z, *ending), d_p.reshape(columns, rows, d_p.shape[1]).transpose(1, 2, 0)
 
 
 def _in_units(slopes: Host, predicted: Host, targets: Targets) -> Host:
@@ -47,6 +46,8 @@ def _in_units(slopes: Host, predicted: Host, targets: Targets) -> Host:
     rows, levels, columns = len(slopes), targets.outputs // targets.width, slopes.shape[2]
     amounts = targets.in_units(predicted.reshape(rows, levels, targets.width))
     factors = np.ones(amounts.shape) * (1 if targets.scale is None else targets.scale)
+    if targets.knee is not None:
+        factors *= np.hypot(amounts, targets.knee)
     factors[..., targets.spans_decades] *= amounts[..., targets.spans_decades] > 0
     slopes = slopes.reshape(*amounts.shape, columns) * factors[..., None]
     in_order = np.take_along_axis(slopes, amounts.argsort(axis=1)[..., None], axis=1)

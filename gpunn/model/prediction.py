@@ -8,9 +8,11 @@ import numpy as np
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.engines.forward import Outputs, choose_forward, eager_forward
 from gpunn.interface import Array
+from gpunn.model.fitted import Fitted
 from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import Table
+from gpunn.tables.record import read_record
 
 CHUNK_CELLS = 2**21
 # From some rows' inputs and their raw outputs, (members, rows, outputs), to a result for each row.
@@ -58,3 +60,16 @@ def map_chunks(of_chunk: Callable[[slice], Array], rows: int, cells: int) -> Arr
             result = device_of(piece).xp.empty((rows, *piece.shape[1:]), dtype=piece.dtype)
         result[part] = piece
     return result
+
+
+def blanks(fitted: Fitted, X: Any) -> Host:
+    """Whether each cell is missing, or of a level that training never saw."""
+    encoding = fitted.encoding
+    if record := read_record(encoding, X):
+        return encoding.blanks(record.numbers, record.codes)
+    table = encoding.select(X, others=fitted.targets.names or ())
+    with device_of(table).current():
+        job = table.shape[0], len(encoding.columns)
+        return np.asarray(
+            map_chunks(lambda part: encoding.blanks(*encoding.parsed(table, part)), *job)
+        )

@@ -56,6 +56,8 @@ class ReLU:
 
 @dataclass(frozen=True)
 class LeakyReLU:
+    """z above 0, and `negative_slope` times z below."""
+
     negative_slope: float = 0.01
 
     def value(self, z: Array, xp: Namespace) -> Array:

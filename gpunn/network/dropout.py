@@ -1,25 +1,43 @@
-"""Dropout masks from a hash, so that every device and engine drops the same units."""
+"""Dropout masks from a hash, so that every device and engine drops the same units.
+
+It works on 32-bit words, of which only the low 32 bits count. JAX takes no constant from 2^31 up,
+so such a multiplier is written as the negative of its complement.
+"""
+
+from array_api_compat import device
 
 from gpunn.interface import Array, Namespace
 
-_GOLDEN = 0x9E3779B9  # 2^32 over the golden ratio: its multiples lie far apart
+_GOLDEN = 2**32 - 0x9E3779B9  # 2^32 over the golden ratio, whose multiples lie far apart
+_MULTIPLIERS = 2**32 - 0x85EBCA6B, 2**32 - 0xC2B2AE35
+
+
+def as_words(bits: Array, xp: Namespace) -> Array:
+    """As uint32, or as int64 where a library cannot compute with that, as PyTorch cannot."""
+    has_unsigned = "uint32" in xp.__array_namespace_info__().dtypes()
+    return xp.astype(bits, xp.uint32 if has_unsigned else xp.int64, copy=False)
 
 
 def scramble(bits: Array) -> Array:
-    """Mix uint32 bits one to one (MurmurHash3's finaliser)."""
-    bits = (bits ^ (bits >> 16)) * 0x85EBCA6B
-    bits = (bits ^ (bits >> 13)) * 0xC2B2AE35
-    return bits ^ (bits >> 16)
+    """Mix words one to one (MurmurHash3's finaliser)."""
+    bits = 0 - (bits ^ _top(bits, 16)) * _MULTIPLIERS[0]
+    bits = 0 - (bits ^ _top(bits, 19)) * _MULTIPLIERS[1]
+    return bits ^ _top(bits, 16)
 
 
 def step_keys(member_seeds: Array, steps: Array) -> Array:
-    """A key for each member and step, from uint32 arrays that broadcast together."""
-    return scramble(member_seeds + steps * _GOLDEN)
+    """A key for each member and step, from words that broadcast together."""
+    return scramble(member_seeds - steps * _GOLDEN)
 
 
 def dropout_mask(rate: Array, key: Array, position: Array, a: Array, xp: Namespace) -> Array:
     """0 for each dropped unit of `a`, and 1 / (1 - rate) for each kept one."""
-    units = xp.arange(a.shape[1], dtype=xp.uint32, device=a.device)
-    bits = scramble(scramble(scramble(key) + position) + units * _GOLDEN)
-    is_kept = xp.astype(bits >> 8, a.dtype) >= rate * 2**24  # float32 holds 24 bits exactly
+    key, position = as_words(key, xp), as_words(position, xp)
+    units = xp.arange(a.shape[1], dtype=key.dtype, device=device(a))
+    bits = scramble(scramble(scramble(key) + position) - units * _GOLDEN)
+    is_kept = xp.astype(_top(bits, 24), a.dtype) >= rate * 2**24  # float32 holds 24 bits exactly
     return xp.astype(is_kept, a.dtype) * (1 / (1 - rate))
+
+
+def _top(bits: Array, count: int) -> Array:
+    return (bits >> (32 - count)) & (2**count - 1)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from gpunn.interface import Array, Arrays, Namespace, Rows
 from gpunn.network.activations import Activation
-from gpunn.network.dropout import dropout_mask
+from gpunn.network.dropout import as_words, dropout_mask
 from gpunn.network.starts import STARTS, Start, constant
 
 _USUAL_FAN_IN = 256  # whose weights take the learning rate as it is
@@ -125,7 +125,8 @@ class Dropout(Layer):
     def forward(self, v: Arrays, x: Array, rows: Rows | None, xp: Namespace) -> tuple[Array, Any]:
         if rows is None or "dropout" not in v:
             return x, None
-        mask = dropout_mask(v["dropout"], rows.key + self.depth, rows.position, x, xp)
+        key = as_words(rows.key, xp) + self.depth
+        mask = dropout_mask(v["dropout"], key, rows.position, x, xp)
         return x * mask, mask
 
     def backward(self, v: Arrays, saved: Any, d_y: Array, xp: Namespace) -> Array:

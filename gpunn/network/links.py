@@ -1,4 +1,4 @@
-"""From the last layer's raw output `z` to a prediction, and the slopes on the way back."""
+"""From the last layer's raw output `z` to a prediction, with its slope."""
 
 import math
 from collections.abc import Callable
@@ -23,12 +23,12 @@ LINKS: dict[str, Callable[[Array, Namespace], Array]] = {
     "softmax": softmax,
 }
 RANGES = {"identity": (-math.inf, math.inf), "exp": (0, math.inf), "sigmoid": (0, 1)}
-# The gradient at z, from the link's value `a` and the gradient `d_a` there.
-_BACKWARD: dict[str, Callable[[Array, Array, Namespace], Array]] = {
-    "identity": lambda a, d_a, xp: d_a,
-    "exp": lambda a, d_a, xp: d_a * a,
-    "sigmoid": lambda a, d_a, xp: d_a * a * (1 - a),
-    "softmax": lambda a, d_a, xp: a * (d_a - row_sum(a * d_a, xp)),
+# The change in a link's value `a`, as z changes by `d_z`.
+_SLOPES: dict[str, Callable[[Array, Array, Namespace], Array]] = {
+    "identity": lambda a, d_z, xp: d_z,
+    "exp": lambda a, d_z, xp: d_z * a,
+    "sigmoid": lambda a, d_z, xp: d_z * a * (1 - a),
+    "softmax": lambda a, d_z, xp: a * (d_z - row_sum(a * d_z, xp)),
 }
 
 
@@ -47,18 +47,22 @@ def predictions(z: Array, link: str, task: str, xp: Namespace) -> Array:
     return values / row_sum(values, xp)
 
 
-def predictions_backward(z: Array, d_p: Array, link: str, task: str, xp: Namespace) -> Array:
-    """The gradient at `z`, given that at its `predictions`."""
+def prediction_slopes(z: Array, d_z: Array, link: str, task: str, xp: Namespace) -> Array:
+    """How `predictions` change as `z` changes by `d_z`."""
     a = LINKS[link](z, xp)
-    if task == "classification" and z.shape[1] == 1:
-        d_p = d_p[:, 1:] - d_p[:, :1]
-    elif task == "classification" and link != "softmax":
-        total = row_sum(predictions(z, link, "multilabel", xp), xp)
-        d_p = d_p - row_sum(predictions(z, link, task, xp) * d_p, xp)
-        d_p = d_p / xp.where(total > 0, total, 1.0)
-    if task != "regression" and link == "identity":
-        d_p = xp.where((a > 0) & (a < 1), d_p, 0.0)
-    return _BACKWARD[link](a, d_p, xp)
+    d_a = _SLOPES[link](a, d_z, xp)
+    if task == "regression" or link == "softmax":
+        return d_a
+    if link != "sigmoid":
+        d_a = xp.where((a > 0) & (a < 1), d_a, 0.0)
+    if task == "multilabel":
+        return d_a
+    if z.shape[1] == 1:
+        return xp.concat([-d_a, d_a], axis=1)
+    total = row_sum(predictions(z, link, "multilabel", xp), xp)
+    return (d_a - predictions(z, link, task, xp) * row_sum(d_a, xp)) / xp.where(
+        total > 0, total, 1.0
+    )
 
 
 def pooled_output(z: Array, link: str, xp: Namespace) -> Array:

@@ -10,6 +10,8 @@ from itertools import pairwise
 from numbers import Real
 from typing import ClassVar, Protocol, runtime_checkable
 
+from array_api_compat import device
+
 from gpunn.errors import InputError
 from gpunn.interface import Array, Namespace
 from gpunn.network.activations import sigmoid
@@ -49,7 +51,8 @@ class _Smoothed:
 
 @dataclass(frozen=True)
 class CrossEntropy(_Smoothed):
-    """Softmax cross-entropy: each row belongs to one class."""
+    """Softmax cross-entropy: each row belongs to one class. `smoothing` is the share of each label
+    that is spread over all the classes."""
 
     link: ClassVar[str] = "softmax"
 
@@ -62,7 +65,7 @@ class CrossEntropy(_Smoothed):
 
 @dataclass(frozen=True)
 class BinaryCrossEntropy(_Smoothed):
-    """Each output is a yes or no of its own."""
+    """Each output is a yes or no of its own. `smoothing` moves labels that share towards a half."""
 
     link: ClassVar[str] = "sigmoid"
 
@@ -148,13 +151,14 @@ class Poisson:
 
 @dataclass(frozen=True)
 class Tweedie:
-    """Half the Tweedie deviance of the mean e^z, for amounts whose spread grows with their size."""
+    """Half the Tweedie deviance of the mean e^z, for amounts that are often 0, and whose
+    variance grows as their mean to this `power`."""
 
     power: float = 1.5
     link: ClassVar[str] = "exp"
 
     def __post_init__(self) -> None:
-        if not 1 < self.power < 2:
+        if not (isinstance(self.power, Real) and 1 < self.power < 2):
             raise InputError(f"power must be above 1 and below 2, not {self.power}.")
 
     def value(self, z: Array, y: Array, xp: Namespace) -> Array:
@@ -168,7 +172,7 @@ class Tweedie:
 
 @dataclass(frozen=True)
 class Quantile:
-    """The pinball loss, which learns the values that these shares of the targets fall below."""
+    """The pinball loss, which learns the values that `levels` of the targets fall below."""
 
     levels: float | Sequence[float] = (0.1, 0.5, 0.9)
     link: ClassVar[str] = "identity"
@@ -187,7 +191,7 @@ class Quantile:
     def slope(self, z: Array, y: Array, xp: Namespace) -> Array:
         """`z` has all the targets for the first level, then all for the next, and so does `y`."""
         levels = self.levels if isinstance(self.levels, Sequence) else [self.levels]
-        column = xp.arange(z.shape[1], dtype=z.dtype, device=z.device)
+        column = xp.arange(z.shape[1], dtype=z.dtype, device=device(z))
         level = xp.zeros_like(column)
         for index, share in enumerate(levels):
             level = xp.where(column >= index * z.shape[1] / len(levels), float(share), level)

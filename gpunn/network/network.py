@@ -51,13 +51,15 @@ class Network:
                 d_y = layer.backward(variables, saved[index], d_y, xp)
         return gradients
 
-    def input_gradient(
-        self, variables: Arrays, saved: list[Any], d_y: Array, xp: Namespace
-    ) -> Array:
-        """Backprop all the way to the inputs."""
-        for layer, own in zip(reversed(self.layers), reversed(saved)):
-            d_y = layer.backward(variables, own, d_y, xp)
-        return d_y
+    def input_gradients(self, variables: Arrays, saved: list[Any], xp: Namespace) -> list[Array]:
+        """For each raw output, backprop all the way to the inputs."""
+        matrix, gradients = self.dense[-1].matrix(variables), []
+        for output in range(matrix.shape[1]):
+            d_y = xp.broadcast_to(matrix[:, output], saved[-1].shape)
+            for layer, own in reversed(list(zip(self.layers[:-1], saved))):
+                d_y = layer.backward(variables, own, d_y, xp)
+            gradients.append(d_y)
+        return gradients
 
     def outputs(self, parameters: Arrays, x: Array, xp: Namespace) -> Array:
         return self.feedforward(parameters, x, xp)[0]

@@ -28,7 +28,7 @@ class Optimizer(Protocol):
 
 @dataclass(frozen=True)
 class SGD:
-    """Gradient descent, with heavy-ball (Polyak, 1964) or Nesterov momentum."""
+    """Gradient descent, with heavy-ball `momentum` (Polyak, 1964), or Nesterov's if `nesterov`."""
 
     momentum: float = 0.0
     nesterov: bool = False
@@ -55,7 +55,8 @@ class SGD:
 class Adam:
     """Adam (Kingma and Ba, 2015).
 
-    Epsilon is added after bias correction, as in PyTorch, or before it, as in scikit-learn.
+    `beta1` and `beta2` are the decays of its two moments. `epsilon` is added after bias correction,
+    as in PyTorch, or without `epsilon_after_correction` before it, as in scikit-learn.
     """
 
     beta1: float = 0.9

@@ -20,6 +20,8 @@ class Constant:
 
 @dataclass(frozen=True)
 class Linear:
+    """Falls in a straight line, to `final` times the learning rate."""
+
     final: float = 0.0
 
     def factor(self, t: Array, xp: Namespace) -> Array:
@@ -28,6 +30,8 @@ class Linear:
 
 @dataclass(frozen=True)
 class Cosine:
+    """Falls along half a cosine, to `final` times the learning rate."""
+
     final: float = 0.0
 
     def factor(self, t: Array, xp: Namespace) -> Array:
@@ -36,6 +40,8 @@ class Cosine:
 
 @dataclass(frozen=True)
 class Exponential:
+    """Falls by the same factor at each step, to `final` times the learning rate."""
+
     final: float = 0.01
 
     def factor(self, t: Array, xp: Namespace) -> Array:
@@ -44,9 +50,12 @@ class Exponential:
 
 @dataclass(frozen=True)
 class Cyclic:
-    """Rises from 0 and falls back, each cycle twice as long as the last (RealMLP's coslog)."""
+    """Rises from 0 and falls back, each cycle twice as long as the last (RealMLP's coslog).
 
-    cycles: int | None = None  # 4, or more where that keeps the first one short
+    By default there are 4 `cycles`, or more where that keeps the first one short.
+    """
+
+    cycles: int | None = None
 
     def factor(self, t: Array, xp: Namespace) -> Array:
         lengths = 2 ** (self.cycles or 4) - 1  # of the run, in first cycles

@@ -6,7 +6,10 @@ there, "weight_decay", "dropout", "l2" and "input_penalty".
 
 from dataclasses import dataclass
 
+from array_api_compat import device
+
 from gpunn.interface import Array, Arrays, Namespace, Rows
+from gpunn.network.dropout import as_words
 from gpunn.network.layers import Parameter, column_sum
 from gpunn.network.links import row_sum
 from gpunn.network.losses import Loss
@@ -18,7 +21,7 @@ def as_targets(y: Array, z: Array, xp: Namespace) -> Array:
     """Spread a column of class numbers into one-hot rows as wide as `z`; leave others be."""
     if y.shape[1] == z.shape[1]:
         return y
-    return xp.astype(y == xp.arange(z.shape[1], dtype=z.dtype, device=z.device), z.dtype)
+    return xp.astype(y == xp.arange(z.shape[1], dtype=z.dtype, device=device(z)), z.dtype)
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class TrainingStep:
     def gradients(self, variables: Arrays, rows: Rows, xp: Namespace) -> Arrays:
         """Each parameter's gradient, the loss and the row weight, all summed over `rows`."""
         if self.first_position:
-            rows = rows._replace(position=rows.position + self.first_position)
+            rows = rows._replace(position=as_words(rows.position, xp) + self.first_position)
         z, saved = self.network.feedforward(variables, rows.x, xp, rows)
         y = as_targets(rows.y, z, xp)
         loss = rows.weight * self.loss.value(z, y, xp)

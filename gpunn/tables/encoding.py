@@ -176,6 +176,26 @@ class Encoding:
         rest = np.concatenate([self._one_hot.of(codes), *parts], axis=1, dtype=self.dtype)
         return device.xp.concat([scaled, device.put(rest)], axis=1)
 
+    def blanks(self, numbers: Array, codes: Host) -> Host:
+        """For rows as `parsed` gives them, whether each column's cell is missing or unseen."""
+        is_blank = np.zeros((len(codes), len(self.columns)), bool)
+        is_blank[:, self.numeric] = np.isnan(to_host(numbers)[:, : len(self.numeric)])
+        is_blank[:, self._one_hot.columns] = codes < 0
+        return is_blank
+
+    def never_blank(self, x: Host) -> list[int]:
+        """The numbers that had no gap in training, and the categories that have none in `x`."""
+        if self.scaling is None:  # a gap is then refused
+            return []
+        gappy = set(self.scaling.flagged.tolist())
+        columns = [index for at, index in enumerate(self.numeric) if at not in gappy]
+        levels = slice(self.scaling.width, self.scaling.width + self._one_hot.width)
+        for index in self._one_hot.columns:
+            columns += [index] * bool(
+                x[:, levels][:, self.sources[levels] == index].any(axis=1).all()
+            )
+        return columns
+
     def slopes(self, table: Table, rows: Host | slice) -> Host:
         """Of each input by its source, in the user's units. A category's inputs have none."""
         numbers = to_host(self.parsed(table, rows)[0])

@@ -1,6 +1,7 @@
 """The targets and the encoding, fitted on rows pooled from every rank."""
 
 import warnings
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -12,30 +13,39 @@ from gpunn.errors import GpunnWarning, InputError
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.frames import column_labels, is_frame
 from gpunn.tables.intake import Table, place, take_rows
+from gpunn.tables.levels import MAX_LEVELS
 from gpunn.tables.names import listed
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.scaling import Scaling
-from gpunn.tables.targets import Targets
+from gpunn.tables.targets import MOST_CLASSES, Targets
 from gpunn.tables.tasks import Task
 
 _SAMPLE_CELLS = 2**21  # medians and levels are settled long before this many
 _RARE_VALUES = 100
-_SHARED_TARGETS = 10**6  # rows of y that a rank shows the others
+_SHARED_TARGETS = 10**6  # rows of y, from all ranks, that settle the task
 
 
 def fit_targets(raw: RawTargets, task: Task | None, ranks: Ranks) -> Targets:
     if ranks.size == 1:
         return Targets.fit(raw, task)
     values = raw.values
-    if len(values) > _SHARED_TARGETS:
-        distinct = np.unique(values, axis=0)[:_SHARED_TARGETS]
-        values = np.concatenate([values[:_SHARED_TARGETS], distinct])
     ranks.require_same(
         {"columns or types of y": (values.shape[1], values.dtype.kind == "U", raw.names)}
     )
     is_categorical = any(ranks.gather(raw.is_categorical))
-    values = np.concatenate(ranks.gather(values))
-    return Targets.fit(replace(raw, values=values, is_categorical=is_categorical), task)
+    every = sum(ranks.gather(len(values))) // _SHARED_TARGETS
+    sample = np.concatenate(ranks.gather(values[:: max(1, every)]))
+    if every > 1:  # a sample may miss a rare class, or the only rows that have some output
+        rare = _distinct(values if values.shape[1] == 1 else values[raw.gaps.argmin(axis=0)])
+        sample = np.concatenate([sample, ranks.fold(rare, _distinct)])
+    return Targets.fit(replace(raw, values=sample, is_categorical=is_categorical), task)
+
+
+def _distinct(*parts: Host) -> Host:
+    """Enough of the distinct rows to tell that they are too many to be classes."""
+    rows = np.concatenate(parts)
+    distinct: Host = np.unique(rows)[:, None] if rows.shape[1] == 1 else np.unique(rows, axis=0)
+    return distinct[: MOST_CLASSES + 1]
 
 
 def fit_columns(
@@ -79,7 +89,7 @@ def with_rare_flags(
         xp, distances = device.xp, numbers - device.put(scaling.centre)
         distances = xp.where(xp.isnan(distances), 0.0, xp.abs(distances))
         reach = np.maximum(reach, to_host(xp.max(distances, axis=0)))
-    reach = np.max(ranks.gather(reach), axis=0)
+    reach = ranks.fold(reach, np.maximum)
     is_lost = (scaling.factor == 0) & (reach > 0)
     return replace(scaling, factor=np.divide(1, reach, out=scaling.factor.copy(), where=is_lost))
 
@@ -101,9 +111,14 @@ def with_levels_of(encoding: Encoding, frame: Table, rows: Host, ranks: Ranks) -
     columns = list(encoding.columns)
     for index, column in enumerate(columns):
         if column.loose_hashes is not None:
-            counts = ranks.gather(column.count_levels(frame.iloc[rows, index]))
-            columns[index] = column.with_levels(sum(counts[1:], counts[0]))
+            counts = column.count_levels(frame.iloc[rows, index])
+            columns[index] = column.with_levels(ranks.fold(counts, _commonest))
     return replace(encoding, columns=columns)
+
+
+def _commonest(ours: Counter[str], theirs: Counter[str]) -> Counter[str]:
+    both = ours + theirs
+    return both if len(both) <= 2 * MAX_LEVELS else Counter(dict(both.most_common(2 * MAX_LEVELS)))
 
 
 def _pooled_samples(samples: list[Table]) -> Table:

@@ -193,9 +193,8 @@ class Scaling:
         d_z = np.where(is_flat, 0, self.factor)
         d_scaled = d_z * (1 + z * z / _SQUASH**2) ** -1.5 if self.squashes else d_z
         # Training rows lie on the ramps' ends, where each side counts for half.
-        after_start, after_end = np.sign(
-            _squashed(z[:, self.ramped]).round(_EDGE_DIGITS) - self.bins[:, None]
-        )
+        offsets = _squashed(z[:, self.ramped]) - self.bins[:, None]
+        after_start, after_end = np.sign(offsets.round(13))
         d_ramps = d_scaled[:, self.ramped] * self._ramp_lines[1] * (after_start - after_end) / 2
         is_within = abs(z[:, self.tailed]) < _TAIL_REACH * self.reaches
         d_tails = d_z[:, self.tailed] * is_within * (_TAIL_HEIGHT / self.reaches)
@@ -229,7 +228,8 @@ def _ramps(scaled: list[_Distribution], rows: int) -> tuple[Host, Host]:
     count = min(_MOST_BINS, _MOST_RAMPS // max(1, len(columns)), rows // _BIN_ROWS)
     ramps = []
     for column in columns if count >= _FEWEST_BINS else ():
-        edges = np.unique(_squashed(scaled[column].bin_edges(count)).round(_EDGE_DIGITS))
+        edges = _squashed(scaled[column].bin_edges(count))
+        edges = edges[np.unique(edges.round(_EDGE_DIGITS), return_index=True)[1]]
         ramps += [(column, *ends) for ends in itertools.pairwise(edges) if len(edges) > 2]
     table = np.array(ramps, np.float64).reshape(-1, 3).T
     return table[0].astype(np.int64), table[1:]

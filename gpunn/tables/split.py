@@ -9,12 +9,16 @@ from gpunn.backend.ranks import Ranks
 from gpunn.errors import InputError
 
 FOLDS = 8  # as many as the default has members, so that each holds out exactly one
+_SHARED_GROUPS = 10**6  # ranks that have more don't tell each other their keys
 _STRATIFIED_ROWS = 10**6  # beyond this, chance keeps classes in proportion
 
 
 class Split(NamedTuple):
     held: list[Host]  # for each member, whether it holds out each row
     folds: Host  # each row's
+
+    def at(self, places: Host) -> "Split":
+        return Split([held[places] for held in self.held], self.folds[places])
 
 
 def split_rows(
@@ -46,14 +50,16 @@ def split_groups(
     """`split_rows` of whole groups, which may span ranks. `groups` has each row's key."""
     labels = np.zeros(len(groups), np.int32) if labels is None else labels
     own, first = np.unique(groups, return_index=True)
+    if ranks.size > 1 and sum(ranks.gather(len(own))) > _SHARED_GROUPS:
+        buckets = split_rows(_SHARED_GROUPS, None, fraction, members, np.random.default_rng(seed))
+        return buckets.at(groups % _SHARED_GROUPS)  # keys are hashes, so these fill evenly
     keys, classes = map(np.concatenate, zip(*ranks.gather((own, labels[first]))))
     keys, first = np.unique(keys, return_index=True)
     if fraction and len(keys) < 2:
         raise InputError("All rows are in one group, so none can be held out. Pass validation=0.")
     fraction = fraction and max(fraction, 1 / len(keys))  # a few groups still spare one
     whole = split_rows(len(keys), classes[first], fraction, members, np.random.default_rng(seed))
-    places = np.searchsorted(keys, groups)
-    return Split([held[places] for held in whole.held], whole.folds[places])
+    return whole.at(np.searchsorted(keys, groups))
 
 
 def _in_line(rows: int, labels: Host | None, rng: np.random.Generator) -> Host:

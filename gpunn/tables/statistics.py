@@ -31,7 +31,8 @@ class Statistic:
         places[np.isnan(places)] = -1
         below = np.floor(places).astype(np.intp)
         low, high = self.inputs[version, below], self.inputs[version, below + 1]
-        return np.asarray(low + (high - low) * (places - below)[:, None])
+        share = (places - below)[:, None]
+        return np.asarray(low * (1 - share) + high * share)
 
     def slopes(self, numbers: Host) -> Host:
         """Of `of_numbers`. At a level itself, each side counts for half."""

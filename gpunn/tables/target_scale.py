@@ -6,7 +6,7 @@ import numpy as np
 
 from gpunn.backend.device import Host
 from gpunn.backend.ranks import Ranks
-from gpunn.network.losses import Loss
+from gpunn.network.losses import Loss, Quantile
 from gpunn.tables.targets import Targets
 
 _SAMPLE_ROWS = 100_000  # settle the targets' median
@@ -17,13 +17,13 @@ _CURVE_POINTS, _CURVE_STEP = 5, 3.0  # along a curve, the spread changes less th
 
 def lowest_of(values: Host, ranks: Ranks) -> Host:
     """For each output, over the targets that are there."""
-    return np.asarray(np.fmin.reduce(ranks.gather(np.fmin.reduce(values))))
+    return np.asarray(ranks.fold(np.fmin.reduce(values), np.fmin))
 
 
 def spans_decades(values: Host, ranks: Ranks) -> list[int]:
     """The outputs that are never negative, and vary by a large factor."""
     lowest = lowest_of(values, ranks)
-    sample = np.concatenate(ranks.gather(values[:: max(1, len(values) // _SAMPLE_ROWS)]))
+    (sample,) = _sampled(ranks, values)
     found = []
     for index in np.flatnonzero((lowest >= 0) & (sample > 0).any(axis=0)).tolist():
         column = sample[:, index].astype(np.float64)
@@ -34,9 +34,14 @@ def spans_decades(values: Host, ranks: Ranks) -> list[int]:
 
 def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: Ranks) -> Targets:
     values = values.astype(np.float64)
+    if isinstance(loss, Quantile) and len(targets.spans_decades) == targets.width:
+        # Unlike a mean, a quantile is the same on a logarithmic scale, where it is easier to learn.
+        (sample,) = _sampled(ranks, values)
+        targets = replace(targets, knee=np.array([_low_end(column) for column in sample.T]))
+        values = targets.compressed(values)
     weight, values = weight[:, None] * (values == values), np.nan_to_num(values)  # for each cell
     # In units of the largest, no square overflows or vanishes.
-    unit = np.max(ranks.gather(abs(values).max(axis=0)), axis=0)
+    unit = ranks.fold(abs(values).max(axis=0), np.maximum)
     unit = np.where(unit > 0, unit, 1)
     values = values / unit
     total = np.maximum(ranks.sum(weight.sum(axis=0)), 1e-300)
@@ -44,14 +49,22 @@ def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: 
     if loss.link == "exp":  # rates must stay positive
         centre, scale = np.zeros_like(centre), centre
     elif _is_robust(loss, targets.outputs):
-        every = slice(None, None, max(1, len(values) // _SAMPLE_ROWS))
-        values, weight = map(np.concatenate, zip(*ranks.gather((values[every], weight[every]))))
+        values, weight = _sampled(ranks, values, weight)
         centre, scale = np.transpose(list(map(_median_and_spread, values.T, weight.T)))
     else:
         scale = np.sqrt(ranks.sum((weight * (values - centre) ** 2).sum(axis=0)) / total)
         scale = _pooled_along_a_curve(scale * unit) / unit
     is_constant = scale <= 4 * np.finfo(float).eps * abs(centre)
     return replace(targets, centre=centre * unit, scale=np.where(is_constant, 1e-7, scale) * unit)
+
+
+def _low_end(amounts: Host) -> float:
+    return float(np.quantile(amounts[amounts > 0], 0.01)) if (amounts > 0).any() else 1.0
+
+
+def _sampled(ranks: Ranks, *arrays: Host) -> list[Host]:
+    every = max(1, sum(ranks.gather(len(arrays[0]))) // _SAMPLE_ROWS)
+    return ranks.pooled(*(rows[::every] for rows in arrays), most=_SAMPLE_ROWS)
 
 
 def _pooled_along_a_curve(scales: Host) -> Host:

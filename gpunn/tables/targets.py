@@ -13,7 +13,7 @@ from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.spelling import Spelling
 from gpunn.tables.tasks import Task, infer_task
 
-_MOST_CLASSES = 2**16
+MOST_CLASSES = 2**16
 _CHUNK = 2**20
 
 
@@ -30,6 +30,7 @@ class Targets:
     spellings: list[Spelling] = field(default_factory=list)  # of a file's target columns
     spans_decades: list[int] = field(default_factory=list)  # these outputs are never negative
     quantiles: list[float] = field(default_factory=list)  # each has an output for every column
+    knee: Host | None = None  # if set, asinh(y / knee) is learned in place of y
 
     @classmethod
     def fit(cls, raw: RawTargets, task: Task | None) -> "Targets":
@@ -67,7 +68,7 @@ class Targets:
         if self.task == "regression":
             with np.errstate(over="ignore"):
                 if self.scale is not None:
-                    values = (values - self.centre) / self.scale
+                    values = (self.compressed(values) - self.centre) / self.scale
                 encoded = np.ascontiguousarray(values, dtype)
             raw.refuse(np.isinf(encoded), f"which is too large for {dtype}. Scale it down.")
             return np.tile(encoded, len(self.quantiles)) if self.quantiles else encoded
@@ -115,11 +116,16 @@ class Targets:
                 result = device_of(best).put(self.classes)[best]
         return result[:, 0] if self.is_flat else result
 
+    def compressed(self, values: Host) -> Host:
+        return values if self.knee is None else np.arcsinh(values / self.knee)
+
     def in_units(self, amounts: Array, device: Any = None) -> Array:
         """From the network's units to the user's. The last axis has the columns of y."""
         device = device or device_of(amounts)
         if self.scale is not None:
             amounts = amounts * device.put(self.scale) + device.put(self.centre)
+        if self.knee is not None:
+            amounts = (device.xp.exp(amounts) - device.xp.exp(-amounts)) * device.put(self.knee / 2)
         if self.spans_decades:
             floors = np.full(self.width, -np.inf, amounts.dtype)
             floors[self.spans_decades] = 0
@@ -155,8 +161,8 @@ def _check_classes(classes: Host, rows: int) -> None:
             f"y has only one class, {classes[0].item()!r}, so there is nothing to tell apart. "
             'Add rows of another, or pass task="regression" if it is an amount.'
         )
-    if len(classes) > _MOST_CLASSES:
+    if len(classes) > MOST_CLASSES:
         raise InputError(
-            f"y has {len(classes):,} classes in {rows:,} rows; the limit is {_MOST_CLASSES:,}. "
+            f"y has {len(classes):,} classes in {rows:,} rows; the limit is {MOST_CLASSES:,}. "
             'If it holds amounts, pass numbers and task="regression".'
         )

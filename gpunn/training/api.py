@@ -67,7 +67,7 @@ def tune(X: Any, y: Any, *, trials: int = TRIALS, **options: Any) -> Model:
     Args:
         X: As for `train`.
         y: As for `train`.
-        trials: How many settings to try.
+        trials: How many settings to try. The other keywords are `train`'s.
         {options}
     """
     return fit(X, y, options, trials=checks.whole(1)("trials", trials)).model

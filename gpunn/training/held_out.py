@@ -13,6 +13,7 @@ from gpunn.training.source import Source
 from gpunn.training.trainer import Trainer
 
 _MOST_ROWS = 5000  # of all ranks; they fix a coverage of 90% to within half a point
+_FEW_ROWS = 128
 _MOST_CELLS = 2**23  # of members' outputs
 
 
@@ -30,7 +31,30 @@ def calibrated(fitted: Fitted, trainer: Trainer) -> Fitted:
             for member in fitted.members
         ]
         fitted = replace(fitted, members=members)
-    return replace(fitted, intervals=ranks.first(Intervals.fit(rows, targets, len(fitted.members))))
+    intervals = Intervals.fit(rows, targets, len(fitted.members), _explained(fitted, rows.x))
+    return replace(fitted, intervals=ranks.first(intervals))
+
+
+@np.errstate(all="ignore")
+def _explained(fitted: Fitted, x: Host) -> Host:
+    """By each column that is never blank, the variance that it gives one member's prediction."""
+    encoding, width = fitted.encoding, fitted.targets.width
+    if not x.shape[1]:
+        return np.zeros((0, width))
+
+    def predicted(x: Host) -> Host:
+        each = LINKS[fitted.link](fitted.network.outputs(fitted.parameters[0], x, CPU.xp), CPU.xp)
+        return np.asarray(each.reshape(len(x), -1, width).mean(axis=1))
+
+    variances = np.zeros((len(encoding.columns), width))
+    own, others = (
+        x[np.random.default_rng(seed).permutation(len(x))[:_FEW_ROWS]] for seed in (0, 1)
+    )
+    before = predicted(own)
+    for column in encoding.never_blank(x):
+        after = predicted(np.where(encoding.sources == column, others, own))
+        variances[column] = np.mean((after - before) ** 2, axis=0) / 2
+    return variances
 
 
 def _gathered(fitted: Fitted, trainer: Trainer, source: Source) -> HeldOut:

@@ -1,7 +1,5 @@
 """Where and how a run is carried out: its network, its device, and an engine with its job."""
 
-import os
-import platform
 from typing import Any
 
 import numpy as np
@@ -40,8 +38,9 @@ class Plan:
         batch, cells = np.max(ranks.gather((batches.size, cells)), axis=0).tolist()
         self._cost = Cost(self.network.sizes, batch, config.members, cells)
         self.device, self.threads = self._choose_device()
-        self._cost.require_memory(data.examples.y.itemsize, self.device)
-        self.source, weight = Source(data.examples, self.device), data.examples.weight
+        self._cost.require_memory(data.examples.y.itemsize, self.device, ranks.neighbours.size)
+        self.source = Source(data.examples, self.device, sharers=ranks.neighbours.size)
+        weight = data.examples.weight
         self.step = TrainingStep(
             self.network,
             SkippingGaps(config.loss) if data.has_gaps else config.loss,
@@ -85,8 +84,7 @@ class Plan:
         device = select(wanted, fallback=config.fallback, worth_a_gpu=worth)
         if ranks.size == 1:
             return device, config.threads
-        hosts = ranks.gather(platform.node())  # ranks on one machine share its cards and its cores
+        neighbours = ranks.neighbours  # who share this machine's cards and its cores
         if device != CPU and ":" not in wanted:
-            device = select(f"cuda:{hosts[: ranks.rank].count(platform.node()) % gpu_count()}")
-        fair_share = (os.cpu_count() or 1) // hosts.count(platform.node())
-        return device, config.threads or max(1, min(default_threads(), fair_share))
+            device = select(f"cuda:{neighbours.place % gpu_count()}")
+        return device, config.threads or default_threads(neighbours.on_own_cores)

@@ -17,6 +17,7 @@ from gpunn.training.labelled import Labelled
 from gpunn.training.recipes import RACED
 from gpunn.training.stages import finish
 from gpunn.training.trainer import Trainer
+from gpunn.training.validation import POOLED_ROWS
 
 # Whoever sets one of these has a network in mind.
 _SETTLING = (
@@ -149,4 +150,4 @@ def _row_losses(trainer: Trainer, model: Model, is_in_units: bool) -> Host:
         else:
             each.append(weight * loss.value(z, as_targets(y, z, CPU.xp), CPU.xp))
     own = np.mean(each, axis=0) if data.pair else np.concatenate(each)
-    return np.concatenate(data.ranks.gather(own.ravel()))
+    return data.ranks.pooled(own.ravel(), most=POOLED_ROWS)[0]

@@ -115,6 +115,7 @@ def _loss_and_outputs(config: Config, targets: Targets) -> tuple[Loss, int]:
             loss = losses.BinaryCrossEntropy(loss.smoothing)
         outputs = 1 if isinstance(loss, losses.BinaryCrossEntropy) else 2
     link = origin.link if origin and (config.start or origin.encoding.scaling) else loss.link
-    if (loss.link, quantiles_of(loss)) != (link, targets.quantiles):
+    is_alike = (loss.link, quantiles_of(loss)) == (link, targets.quantiles)
+    if not is_alike or (targets.knee is not None and not isinstance(loss, losses.Quantile)):
         raise InputError(f"The loss {loss} does not suit the outputs of the model to start from.")
     return loss, outputs

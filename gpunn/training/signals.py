@@ -6,7 +6,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-_REQUESTS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"  # Windows alone has the last, and lacks SIGHUP
+_REQUESTS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 def raise_for(number: int, frame: object = None) -> NoReturn:

@@ -20,15 +20,17 @@ from gpunn.training.dataset import Examples
 BLOCK_BYTES = 2**25
 _LARGE_FILE_BYTES, _RUN_BYTES = 2**28, 2**15  # such a file is read in pieces of this size
 _SMALL_BYTES = 2**22  # less than a block, so holding it whole costs nothing
-_EXPANDED_BYTES = 2**28  # encoding may swell any table to this
 _HOST_WORK = 2**28  # multiply-adds; the host does fewer in less time than a GPU takes to compile
 
 
 class Source:
     """Encoded rows on `device`. Streaming them gives the same results as holding them."""
 
-    def __init__(self, examples: Examples, device: Device, is_sparse: bool | None = None) -> None:
-        """`is_sparse` says which kind of block an engine takes, if that is settled."""
+    def __init__(
+        self, examples: Examples, device: Device, is_sparse: bool | None = None, sharers: int = 1
+    ) -> None:
+        """`is_sparse` says which kind of block an engine takes, if that is settled. So many
+        `sharers` draw on this machine's memory."""
         self.y, self.weight, self.device = examples.y, examples.weight, device
         self._table = table = device.beside(examples.table)
         is_large_file = is_mapped(table) and table.nbytes > _LARGE_FILE_BYTES
@@ -39,7 +41,7 @@ class Source:
         self.is_sparse = keeps_sparse and device == CPU if is_sparse is None else is_sparse
         self._encoded: Array = None
         self._parsed: list[Host] = []
-        holds = size <= _room_to_hold(table, encoding)
+        holds = size <= _room_to_hold(table, encoding, sharers)
         with device_of(table).current():
             if keeps_sparse:
                 self._encoded = encoding.sparse_rows(table, slice(None))
@@ -122,10 +124,10 @@ def _parsed_whole(frame: Table, encoding: Encoding) -> list[Host]:
     return whole
 
 
-def _room_to_hold(table: Table, encoding: Encoding) -> float:
+def _room_to_hold(table: Table, encoding: Encoding, sharers: int) -> float:
     """The bytes that all its encoded rows may take. With more, each epoch encodes them again."""
     if is_mapped(table) or is_sparse(table):
         return _SMALL_BYTES
     if encoding.width <= 2 * table.shape[1]:
         return np.inf
-    return max(_EXPANDED_BYTES, device_of(table).free_bytes() // 3)
+    return max(_SMALL_BYTES, device_of(table).free_bytes() // (3 * sharers))

@@ -21,7 +21,11 @@ _CLOSE = 0.1  # of the best rival's score; one further off would only spoil thei
 
 @dataclass(frozen=True)
 class Epoch:
-    """What a callback is told. For an ensemble, losses are means over its members."""
+    """What a callback is told: the epoch's `number`, its `loss`, `validation_loss` and
+    `learning_rate`, and the `model` that stopping now would return.
+
+    For an ensemble, losses are means over its members.
+    """
 
     number: int  # from 1
     loss: float
@@ -31,7 +35,6 @@ class Epoch:
 
     @property
     def model(self) -> Model:
-        """The model that stopping now would return."""
         return self._model()
 
 

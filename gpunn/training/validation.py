@@ -21,6 +21,7 @@ from gpunn.training.state import TEMPERATURE_GRID
 
 # A score to minimise, from all of a member's held-out raw outputs, targets and weights.
 Judge: TypeAlias = Callable[[Host, Host, Host], float]
+POOLED_ROWS = 2**18  # of all ranks' held-out rows, if they must be judged together
 _FINER = 2 ** (np.arange(-3, 4) / 6)
 
 
@@ -114,7 +115,7 @@ class Validation:
         for member, rows in enumerate(data.held):
             z, y, weight = self.outputs({n: stacked[prefix + n][member] for n in names}, rows)
             own = z / float(temperatures[member]), y if amounts is None else amounts[rows], weight
-            z, y, weight = map(np.concatenate, zip(*data.ranks.gather(own)))
+            z, y, weight = data.ranks.pooled(*own, most=POOLED_ROWS)
             scores.append(judge(z, y, weight) if np.isfinite(z).all() else np.inf)
         return np.array(scores)
 

@@ -19,6 +19,7 @@ QUICK = "--hidden", 16, "--epochs", 20, "--output", "model"
 def table(run):
     X, y = mixed(600)
     frame = X.rename(columns={"size": "$size_{$ \x1b[31m"}).assign(y=y)
+    frame["when"] = frame["when"].astype("datetime64[s]").mask(y > 7, np.datetime64("9999-12-31"))
     frame.to_csv("table.csv", index=False)
     return frame
 
@@ -62,10 +63,11 @@ def test_explain_prints_importances_and_draws_the_leading_columns(run, table, ta
 def test_export_keeps_the_marks_for_missing(run):
     frame = pd.read_csv(DATA / "iris_train.csv")
     frame.iloc[::9, 2] = -1
+    frame.insert(0, "is long", frame.iloc[:, 0] > 6)
     frame.to_csv("iris.csv", index=False)
     run("train", "iris.csv", "--target", "species", "--missing", -1, *QUICK)
     assert run("export", "model", "model.onnx")[0] == 0
-    feed = {name: frame[name].to_numpy() for name in frame.columns[:4]}
+    feed = {name: frame[name].to_numpy(float) for name in frame.columns[:5]}
     found = onnxruntime.InferenceSession("model.onnx").run(["probabilities"], feed)[0]
     expected = gpunn.load("model").predict_proba(frame.replace(-1, np.nan))
     np.testing.assert_allclose(found, expected, atol=1e-7)

@@ -10,6 +10,7 @@ import sklearn.neural_network as theirs
 import gpunn
 import gpunn.sklearn as ours
 from gpunn.sklearn import MLPClassifier, MLPRegressor
+from tests.estimators.peer import IS_AN_OLD_PEER, NEEDS_A_RECENT_PEER
 from tests.helpers import Snake, blobs, curve
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
@@ -38,6 +39,7 @@ def assert_same_weights(found, expected):
         np.testing.assert_allclose(a, b, atol=1e-8, strict=True)
 
 
+@NEEDS_A_RECENT_PEER
 @pytest.mark.parametrize("name", ["MLPClassifier", "MLPRegressor"])
 def test_every_parameter_is_there_with_its_default_and_position(name):
     own = inspect.signature(getattr(ours, name)).parameters
@@ -54,9 +56,12 @@ def test_results_match_scikit_learn_to_rounding(problem, settings):
     name, target, extra = PROBLEMS[problem]
     settings = {"hidden_layer_sizes": (9, 7), "max_iter": 25, "random_state": 3} | extra | settings
     weight = np.arange(230) % 3 if "alpha" in settings else None
+    if IS_AN_OLD_PEER and (weight is not None or "loss" in settings):
+        pytest.skip("this scikit-learn's MLP has no weights and no other loss")
     engine = "compiled" if "alpha" in settings else "eager"
     found = getattr(ours, name)(engine=engine, **settings).fit(X, target, weight)
-    expected = getattr(theirs, name)(**settings).fit(X, target, weight)
+    weights = {} if weight is None else {"sample_weight": weight}
+    expected = getattr(theirs, name)(**settings).fit(X, target, **weights)
     assert (found.device_, found.engine_) == ("cpu", engine)
     assert_same_weights(found, expected)
     for attribute, value in vars(expected).items():

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+from tests.estimators.peer import NEEDS_A_RECENT_PEER
+
 RUN = """
 import sys, pytest, sklearn.neural_network as theirs, gpunn.sklearn as ours
 theirs.MLPClassifier, theirs.MLPRegressor = ours.MLPClassifier, ours.MLPRegressor
@@ -18,6 +20,7 @@ READ_PRIVATE_STATE = {
 EXPECTS_SILENT_DIVERGENCE = {"test_mlp_diverging_loss"}
 
 
+@NEEDS_A_RECENT_PEER
 def test_only_cases_that_need_their_internals_or_their_bugs_fail(tmp_path):
     command = [sys.executable, "-c", RUN, "report.xml"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout

@@ -42,6 +42,7 @@ TASKS = {
     "tweedie": (lambda a: np.maximum(a - 6, 0), {"loss": gpunn.Tweedie(), "members": 2}),
     "quantiles": (lambda a: a, {"loss": gpunn.Quantile([0.48, 0.5, 0.52]), "recipe": "smooth"}),
     "quantiles of two": (lambda a: np.c_[a, 5 * a], {"loss": gpunn.Quantile([0.2, 0.8])}),
+    "quantiles of decades": (lambda a: 10 ** (a - 6), {"loss": "quantile"}),
     "labels": (labels, {"members": 3}),
     "booleans": (lambda a: a > 6, {"loss": "binary_cross_entropy"}),
     "long labels": (lambda a: 2**60 + (a > 6), {"task": "classification"}),

@@ -1,5 +1,7 @@
 """Importances, slopes, and the inside of a model."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,7 +27,7 @@ def test_the_jacobian_matches_central_differences_through_the_encoding(task):
     model = gpunn.train(X, target(amounts), **QUICK | options)
     rows = mixed(40, seed=1)[0]
     rows["shelf"] += np.linspace(0.1, 0.9, 40)
-    rows.loc[:3, "income"] = 1e6  # past the end of its tail
+    rows.loc[:3, "income"] = 1e4  # past the end of its tail
     slopes = model.jacobian(rows[rows.columns[::-1]])
     assert slopes.shape == (40, answer(model, rows).shape[1], 10)
     second = pd.Timedelta(1, "s")
@@ -57,9 +59,9 @@ def test_on_a_kink_the_slope_is_the_mean_of_both_sides():
     X, y = mixed()
     model, rows = gpunn.train(X, y, **QUICK), X[:300]
     for name in "shelf", "gappy":
-        up, down = (model.predict(rows.assign(**{name: rows[name] + s})) for s in (1e-4, -1e-4))
+        up, down = (model.predict(rows.assign(**{name: rows[name] + s})) for s in (1e-7, -1e-7))
         found = model.jacobian(rows)[:, 0, list(X).index(name)]
-        np.testing.assert_allclose(found, (up - down) / 2e-4, atol=0.02 * abs(found).max())
+        np.testing.assert_allclose(found, (up - down) / 2e-7, atol=1e-5 * abs(found).max())
 
 
 def test_a_surrogate_drops_into_scipy():
@@ -119,6 +121,16 @@ def test_sparse_rows_have_the_importances_of_dense_ones():
     sparse, dense = model.importances(X, y), model.importances(X.toarray(), y)
     np.testing.assert_allclose(sparse.sort_index(), dense.sort_index(), atol=1e-6)
     assert list(sparse.index[:2]) == [0, 1]
+
+
+def test_a_stored_model_says_that_it_lacks_the_users_own_loss():
+    class Own(gpunn.Huber):
+        pass
+
+    X, y = curve()
+    model = pickle.loads(pickle.dumps(gpunn.train(X, y, loss=Own(), **QUICK)))
+    with pytest.warns(gpunn.GpunnWarning, match="rises in Squared"):
+        model.importances(X, y)
 
 
 def test_importances_need_rows_to_permute():

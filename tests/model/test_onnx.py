@@ -100,6 +100,7 @@ class Everything:
     def value(self, z, xp):
         gate = xp.astype((z > 0) & ~(z >= 2) | (z != z), z.dtype) + xp.ones_like(z)
         wave = xp.cos(z) * xp.expm1(-xp.square(z)) + xp.logaddexp(z, 0.0) + 2 ** -abs(z)
+        gate += xp.bitwise_and(z > 1, xp.bitwise_invert(z > 3)) * (z < 2)
         return gate * xp.clip(wave, max=3) + xp.sum(z, axis=1, keepdims=True) / z.shape[1]
 
     def slope(self, z, a, xp):

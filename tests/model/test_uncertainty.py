@@ -172,3 +172,30 @@ def test_rows_that_most_members_learned_by_heart_do_not_narrow_the_intervals():
     y += np.random.default_rng(1).normal(size=len(y))
     model = gpunn.train(X[:600], y[:600], hidden=128, members=8, recipe="smooth", epochs=30)
     assert 0.87 < covered(model, X[600:], y[600:]).mean() < 0.95
+
+
+def test_a_blank_that_training_never_saw_widens_an_interval_by_what_its_column_explains():
+    rng = np.random.default_rng(0)
+    X = pd.DataFrame({"a": rng.normal(size=5000), "noise": rng.normal(size=5000)})
+    X["kind"] = rng.choice(list("pqrst"), 5000)
+    y = X["a"] + X["kind"].map(ord) / 2 + rng.normal(0, 0.3, 5000)
+    model, X, y = gpunn.train(X[:2000], y[:2000], hidden=32, members=4), X[2000:], y[2000:]
+    for blank in {"a": np.nan}, {"kind": None}, {"noise": np.nan}:
+        assert 0.85 < covered(model, X.assign(**blank), y).mean() < 0.96
+    row = X.iloc[0].to_dict() | {"kind": "new"}
+    np.testing.assert_allclose(
+        model.predict_interval(row), np.array(model.predict_interval([row] * 2))[:, :1]
+    )
+
+
+def test_quantiles_of_amounts_that_span_decades_hold_among_the_small_ones():
+    rng = np.random.default_rng(2)
+    X = rng.normal(size=(15_000, 2))
+    y = np.exp(2 * X[:, 0] + rng.normal(size=15_000))
+    model = gpunn.train(X[:5000], y[:5000], loss="quantile", hidden=32, members=8)
+    model, X, y = pickle.loads(pickle.dumps(model)), X[5000:], y[5000:]
+    for half in X[:, 0] < 0, X[:, 0] > 0:
+        shares = (y[half, None] <= model.predict(X[half])).mean(axis=0)
+        np.testing.assert_allclose(shares, [0.1, 0.5, 0.9], atol=0.035)
+    with pytest.raises(gpunn.InputError, match="does not suit the outputs"):
+        gpunn.train(X, y, start=gpunn.train(X, y, loss=Quantile(0.9), **QUICK), loss="squared")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from array_api_compat import array_namespace
 
 from gpunn.backend import device as backend
 from gpunn.interface import Rows
@@ -14,6 +15,7 @@ from gpunn.network.network import perceptron
 from gpunn.network.optimizers import SGD, Adam
 from gpunn.network.schedules import SCHEDULES
 from gpunn.network.step import TrainingStep
+from tests.helpers import needed
 
 H = 1e-6
 LOSSES = [kind() for kind in losses.LOSSES.values()] + [
@@ -36,6 +38,7 @@ class Library:
         if backend.device_of(array) != backend.CPU:
             return array.get()
         if self.device is None:
+            assert array_namespace(array) is array_namespace(self.put([0.0]))
             return np.asarray(array)
         assert array.device == self.device
         return np.asarray(array.to_device(self.xp.Device("CPU_DEVICE")))
@@ -47,8 +50,15 @@ ON_CUDA = [
 ]
 
 
-@pytest.fixture(params=["numpy", "strict", *ON_CUDA])
+@pytest.fixture(params=["numpy", "strict", "torch", "jax", *ON_CUDA])
 def lib(request):
+    if request.param == "torch":
+        yield Library(needed("array_api_compat.torch"))
+        return
+    if request.param == "jax":
+        with needed("jax").enable_x64(True):
+            yield Library(needed("jax.numpy"))
+        return
     if request.param == "emulated":
         request.getfixturevalue("machine")
     if request.param != "strict":
@@ -159,7 +169,7 @@ def descend(lib, optimizer, gradients, weight=2.0, weight_decay=0.0, **settings)
     step = TrainingStep(perceptron((1, 1), None), losses.Squared(), optimizer, **settings)
     values = dict.fromkeys(step.optimizer_shapes, 0.0) | {"weights0": 1.0, "bias0": 1.0}
     values |= {"learning_rate": 0.2, "weight_decay": weight_decay}
-    variables = {name: lib.put([[value]]) for name, value in values.items()}
+    variables = {name: lib.put([[float(value)]]) for name, value in values.items()}
     for gradient in gradients:
         sums = dict.fromkeys(["weights0", "bias0"], lib.put([[2 * gradient]]))
         sums["weight"] = lib.put([[weight]])
@@ -185,6 +195,13 @@ def test_adam_follows_the_papers_algorithm(lib):
     assert descend(lib, Adam(epsilon=0.01), gradients) == pytest.approx(theta, rel=1e-12)
 
 
+def murmur(bits):
+    for shift, multiplier in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+        bits %= 2**32
+        bits = (bits ^ bits >> shift) * multiplier
+    return bits
+
+
 def test_dropout_drops_its_share_independently(lib):
     def mask(key, depth):
         arrays = [[0.25]], np.uint32([[key + depth]]), np.arange(400, dtype="u4")[:, None]
@@ -192,6 +209,9 @@ def test_dropout_drops_its_share_independently(lib):
 
     first = mask(1, 0)
     assert np.unique(first).tolist() == [0, 4 / 3]
+    for row, unit in np.ndindex(3, 250):
+        bits = murmur(murmur(murmur(1) + row) + unit * 0x9E3779B9)
+        assert (first[row, unit] > 0) == (bits >> 8 >= 0.25 * 2**24)
     assert first.mean() == pytest.approx(1, abs=0.01)
     for other in mask(77, 0), mask(1, 1), np.roll(first, 1, 0), np.roll(first, 1, 1):
         assert abs(np.corrcoef(first.ravel(), other.ravel())[0, 1]) < 0.02

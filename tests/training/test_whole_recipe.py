@@ -21,7 +21,7 @@ def encoder(X):
         return z / np.sqrt(1 + (z / 3) ** 2)
 
     ranks = np.linspace(0, len(X) - 1, min(32, len(X) // 24) + 1).round().astype(int)
-    edges = np.sort(squashed(X), axis=0)[ranks].round(6)
+    edges = np.sort(squashed(X), axis=0)[ranks]
 
     def encode(X):
         z = squashed(X)

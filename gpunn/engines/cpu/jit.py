@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import platform
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -45,13 +44,17 @@ def host() -> Processor:
 
 @functools.cache
 def _host(allow_avx512: bool) -> Processor:
-    features = _llvm().get_host_cpu_features()
+    llvm = _llvm()
+    try:
+        features = llvm.get_host_cpu_features()
+    except RuntimeError:  # as on Apple's processors, whose name alone says what they have
+        features = llvm.targets.FeatureMap()
     if not allow_avx512:
         features.update({name: False for name in features if name.startswith(("avx512", "avx10"))})
-    is_x86 = platform.machine().lower() in ("x86_64", "amd64")
+    is_x86 = llvm.get_process_triple().startswith("x86_64")  # the process may be emulated
     vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
     registers = 16 if is_x86 and vector_bytes < 64 else 32
-    name = _llvm().get_host_cpu_name()
+    name = llvm.get_host_cpu_name()
     return Processor(name, features.flatten(), vector_bytes, registers, is_x86, _cache_bytes())
 
 
@@ -75,7 +78,7 @@ class Library:
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
             cpu=processor.name, features=processor.features, opt=2, jit=True
         )
-        context = llvm.create_context()  # the global one never frees a constant or a type
+        context = _new_context(llvm)
         owned = [context]
         # The garbage collector frees a cycle in any order, and LLVM crashes if its context goes
         # first. What a finalizer holds is never part of such a cycle.
@@ -97,6 +100,14 @@ class Library:
         function: Any = signature(self._engine.get_function_address(name))
         function.library = self  # its code must outlive it
         return function  # type: ignore[no-any-return]
+
+
+def _new_context(llvm: Any) -> Any:
+    """The global one never frees a constant or a type."""
+    if llvm.llvm_version_info >= (16,):
+        return llvm.create_context()
+    # llvmlite 0.44 has opaque pointers only by a switch for the whole process, which breaks numba.
+    return llvm.context.ContextRef(llvm.ffi.lib.LLVMPY_ContextCreate(True))
 
 
 def _close_latest_first(resources: list[Any]) -> None:

@@ -25,7 +25,7 @@ def yield_address() -> int:
 
 @contextlib.contextmanager
 def flushing_denormals(f: Function) -> Iterator[None]:
-    """Denormals are very slow on x86. The caller gets its own flags back."""
+    """Denormals are very slow on x86, though not on Arm. The caller gets its own flags back."""
     if not f.target.processor.is_x86:
         yield
         return

@@ -38,7 +38,7 @@ class Module:
     @cached_property
     def source(self) -> str:
         real = "float" if self.dtype == "float32" else "double"
-        library = resources.files(__package__).joinpath("library.cuh").read_text()
+        library = resources.files(__package__).joinpath("library.cuh").read_text("utf-8")
         own = _indented("\n".join([self._declarations, *self.kernels.values()]))
         return f"typedef {real} real;\nconstexpr int THREADS = {THREADS};\n{library}\n{own}"
 

@@ -22,7 +22,7 @@ class Program:
         self.module = module = Module(dtype, members, "Call* call", self.call.declarations)
         module.memory.place(step.variables | {("amount", name): SCALAR for name in step.updates})
         self.training = Steps(step, module)
-        self.evaluation = evaluation and Steps(evaluation, module)
+        self.evaluation = Steps(evaluation, module) if evaluation else None
         self.updates = {
             name: module.add_tasks(
                 "compute", updates_in_place(graph, module.memory, {"rate": ("amount", name)})

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 from numbers import Real
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -97,6 +98,9 @@ class Tracer:
     def output(self, name: str, array: Traced) -> None:
         node = self._node(array, "float")
         self.graph.outputs[name] = self.graph.add("output", (node,), node.shape, "float", name)
+
+    def __array_namespace_info__(self) -> SimpleNamespace:
+        return SimpleNamespace(dtypes=lambda: {dtype.name: dtype for dtype in self.dtypes.values()})
 
     def __getattr__(self, name: str) -> Callable[..., Traced]:
         if name in _DIRECT_OPS:

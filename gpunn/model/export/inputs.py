@@ -11,6 +11,7 @@ from gpunn.tables.columns import Column, numeric_marks
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.levels import loosely
 from gpunn.tables.one_hot import OneHot
+from gpunn.tables.spelling import fold
 from gpunn.tables.statistics import Statistic
 
 
@@ -23,7 +24,8 @@ def input_samples(encoding: Encoding, outputs: Collection[str]) -> dict[str, Hos
         name = label
         while not name or name in outputs or (name != label and name in encoding.labels):
             name += "_input"
-        dtype = float if column.kind != "category" else np.int64 if column.loose_hashes else object
+        is_number = column.kind != "category" or _is_boolean(column)
+        dtype = float if is_number else np.int64 if column.loose_hashes else object
         samples[name] = np.zeros(1, dtype)
     return samples
 
@@ -64,6 +66,9 @@ def _numbers(encoding: Encoding, inputs: list[Tensor], xp: Graph) -> Tensor:
 
 
 def _codes(column: Column, cells: Tensor, xp: Graph) -> Tensor:
+    if _is_boolean(column):
+        no, yes = (column.code(name, is_exact=False) for name in ("False", "True"))
+        return xp.where(cells == 1, yes, xp.where(cells == 0, no, -1))
     keys: dict[str, list[int] | list[bytes]]
     if column.loose_hashes:
         known = column.loose_codes | column.exact_codes
@@ -74,6 +79,11 @@ def _codes(column: Column, cells: Tensor, xp: Graph) -> Tensor:
         keys = {"keys_strings": [name.encode(errors="replace") for name in known]}
     table = {**keys, "values_int64s": list(known.values()), "default_int64": -1}
     return xp.node("LabelEncoder", [cells], np.zeros(1, np.int64), domain="ai.onnx.ml", **table)
+
+
+def _is_boolean(column: Column) -> bool:
+    """True and False that came as text, as they do in a file."""
+    return sorted(map(fold, column.levels)) in (["false", "true"], ["false"], ["true"])
 
 
 def _spellings(level: str) -> list[str]:

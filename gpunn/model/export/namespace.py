@@ -35,6 +35,10 @@ _OPERATORS = {
     "logical_or": "Or",
     "logical_xor": "Xor",
     "logical_not": "Not",
+    "bitwise_and": "And",
+    "bitwise_or": "Or",
+    "bitwise_xor": "Xor",
+    "bitwise_invert": "Not",
     **{name: name.title() for name in ("abs", "sign", "sqrt", "exp", "log", "tanh", "sin")},
     **{name: name.title() for name in ("floor", "round", "reciprocal")},
 }
@@ -202,7 +206,13 @@ class Graph:
         if name in _SINGLE:
             single = self.astype(operands[0], np.float32)
             return self.node(name.title(), [single], sample.astype(np.float32)).astype(dtype)
-        dtype = sample.dtype if name.startswith("logical") else dtype
+        if name.startswith(("logical", "bitwise")):
+            if sample.dtype != bool:
+                raise TraceError(f"xp.{name} can be exported to ONNX for booleans only.")
+            dtype = sample.dtype
+        elif dtype == np.bool_:  # ONNX does no arithmetic on booleans
+            numbers = [self.astype(x, float) for x in operands]
+            return self._elementwise(name, *numbers).astype(bool)
         return self.node(_OPERATORS[name], [self.astype(x, dtype) for x in operands], sample)
 
     def _along_rows(self, operator: str, x: Tensor, axis: int | None, keepdims: Any) -> Tensor:

@@ -14,7 +14,7 @@ from tests.cuda.emulator import native, ptx
 from tests.cuda.emulator.streams import Stream
 
 _HEAP_BYTES, _GRANULE, _HISTORY_PER_BYTE = 2**32, 256, 3  # the last two as in memory.h
-_UNRESERVED = mmap.MAP_PRIVATE | 0x4000  # MAP_NORESERVE
+_NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
 _UPLOAD, _DOWNLOAD = 1, 2
 _NO_MEMORY, _BAD_CONFIGURATION, _NO_DRIVER, _BAD_DEVICE, _CAPTURING = 2, 9, 35, 101, 900
 _ATTRIBUTES = {1: 1024, 16: 132, 75: 9, 76: 0}  # threads a block, multiprocessors, and sm_90
@@ -31,7 +31,7 @@ def _error(status):
 
 
 def _untouched(size):
-    return np.frombuffer(mmap.mmap(-1, size, _UNRESERVED), np.uint8)
+    return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | _NO_RESERVE), np.uint8)
 
 
 class Machine:
@@ -150,7 +150,9 @@ class Machine:
     def pointerGetAttributes(self, address):
         from cupy_backends.cuda.api.runtime import PointerAttributes
 
-        owner = self._owners[(address - self._heap.ctypes.data) // _GRANULE]
+        if not 0 <= (offset := address - self._heap.ctypes.data) < _HEAP_BYTES:
+            return PointerAttributes(0, 0, address, self.pointerGetMemoryType(address))
+        owner = self._owners[offset // _GRANULE]
         return PointerAttributes(int(owner) - 1, address, 0, 2)
 
     def memcpyAsync(self, target, source, size, kind, handle):

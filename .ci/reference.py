@@ -1,0 +1,85 @@
+"""Print docs/reference.md, from the docstrings of every public name."""
+
+import inspect
+import re
+
+import gpunn
+import gpunn.sklearn
+from gpunn.training.config import OPTIONS
+
+HEADING = "# Reference\n\nEvery public name and keyword, from the docstrings."
+
+
+def signature(name, thing):
+    if isinstance(thing, property) or (inspect.isclass(thing) and issubclass(thing, Exception)):
+        return name
+    own = inspect.signature(thing)
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in own.parameters.values()
+        if parameter.name != "self" and not is_repeated(name, parameter.name)
+    ]
+    text = str(inspect.Signature(parameters))
+    return name + (text[:-1] + ", ...)" if name in ("train", "tune") else text)
+
+
+def is_repeated(name, keyword):
+    return name in ("train", "tune") and keyword in OPTIONS
+
+
+def description(name, thing):
+    """Its docstring, with Args and Raises as tables."""
+    text = inspect.cleandoc(thing.__doc__ or "")
+    if not text or text.startswith(f"{name}("):
+        raise SystemExit(f"{name} has no docstring.")
+
+    def table(section):
+        rows = re.findall(r"^    (\S.*?): (.*(?:\n {8}.*)*)", section[2], re.M)
+        lines = [
+            f"| `{keyword}` | {' '.join(meaning.split())} |"
+            for keyword, meaning in rows
+            if name == "train" or not is_repeated(name, keyword)
+        ]
+        title = "Keyword | Meaning" if section[1] == "Args" else "Raises | When"
+        return "\n".join([f"| {title} |", "| --- | --- |", *lines]) + "\n"
+
+    return re.sub(r"^(Args|Raises):\n((?:    .*\n?)+)", table, text, flags=re.M).strip()
+
+
+def entry(name, thing):
+    return f"### {name}\n\n`{signature(name, thing)}`\n\n{description(name, thing)}"
+
+
+def row(name, thing):
+    return f"| `{signature(name, thing)}` | {' '.join(description(name, thing).split())} |"
+
+
+def table(things):
+    return "\n".join(
+        ["| Name | Meaning |", "| --- | --- |", *(row(*item) for item in things.items())]
+    )
+
+
+public = {name: getattr(gpunn, name) for name in gpunn.__all__}
+functions = {name: public.pop(name) for name in ("train", "tune", "load")}
+functions |= {name: public.pop(name) for name in list(public) if inspect.isfunction(public[name])}
+errors = {name: public.pop(name) for name in list(public) if issubclass(public[name], Exception)}
+model, epoch = public.pop("Model"), public.pop("Epoch")
+members = {name: thing for name, thing in vars(model).items() if not name.startswith("_")}
+sections = [
+    HEADING,
+    "## Functions",
+    *(entry(*item) for item in functions.items()),
+    "## Model",
+    description("Model", model),
+    table(members),
+    "## Epoch",
+    description("Epoch", epoch),
+    "## Activations, losses, optimizers and schedules",
+    table(public),
+    "## Errors and warnings",
+    table(errors),
+    "## gpunn.sklearn",
+    *(entry(name, getattr(gpunn.sklearn, name)) for name in gpunn.sklearn.__all__),
+]
+print(*sections, sep="\n\n")
