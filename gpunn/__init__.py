@@ -23,7 +23,7 @@ from gpunn.network.schedules import Cosine, Cyclic, Exponential, Linear
 from gpunn.training.api import train, tune
 from gpunn.training.stages import Epoch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "SGD",
     "Adam",

@@ -35,7 +35,7 @@ def draw_accuracy():
     for name, colour in ("gpunn", "C0"), ("CatBoost", "k"), ("LightGBM", "C1"):
         axes.scatter(time[name], loss[name], 14, colour, alpha=0.5)
         means = (np.exp(np.log(ratios[name]).mean()) for ratios in (time, loss))
-        axes.scatter(*means, 160, colour, "D", edgecolors="white", label=name)
+        axes.scatter(*means, 160, colour, marker="D", edgecolors="white", label=name)
     axes.axhline(1, color="grey", linewidth=0.5)
     axes.set(xscale="log", xlabel="time over CatBoost's", ylabel="test loss over CatBoost's")
     axes.set_title("A dot for each table, and their geometric mean; lower is better", fontsize=10)

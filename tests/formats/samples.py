@@ -1,4 +1,4 @@
-"""The jobs behind the stored files here. `python -m tests.formats.samples 2` writes format 2's.
+"""The jobs behind the stored files here. `python -m tests.formats.samples 3` writes format 3's.
 
 Run it once, with the release that brings a format, and never again: its files stand for users'.
 """
@@ -82,6 +82,18 @@ def jobs():
     }
 
 
+def later_jobs():
+    """What format 1 had no place for."""
+    frame, _, _, amounts = tables()
+    quantiles = {"loss": gpunn.Quantile([0.2, 0.8]), "hidden": 6, "members": 2, "epochs": 8}
+    return {"quantiles": (lambda: gpunn.train(frame, 1.2**amounts, **quantiles), frame)}
+
+
+def resumable(path, **options):
+    _, numbers, labels, _ = tables()
+    return gpunn.train(numbers, labels, hidden=6, members=2, epochs=6, checkpoint=path, **options)
+
+
 def answers(fitted, table):
     """All that a user could have seen of a model or an estimator, as JSON would hold it."""
     seen = {"predict": fitted.predict(table[ASKED]).tolist()}
@@ -89,6 +101,8 @@ def answers(fitted, table):
     if isinstance(model, gpunn.Model):
         seen |= {"histories": [member.history for member in model.members]}
         seen |= {"best_epoch": model.best_epoch, "engine": model.engine, "task": model.task}
+        if model.fitted.intervals:
+            seen["intervals"] = np.array(model.predict_interval(table[ASKED])).tolist()
     else:
         seen |= {"loss_curve_": list(fitted.loss_curve_), "n_iter_": fitted.n_iter_}
     if getattr(fitted, "classes_", getattr(fitted, "classes", None)) is not None:
@@ -101,10 +115,15 @@ def answers(fitted, table):
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     version, expected = sys.argv[1], {}
-    for name, (fit, table) in jobs().items():
+    for name, (fit, table) in (jobs() | later_jobs()).items():
         fitted = fit()
         (FOLDER / f"{version}-{name}.pickle").write_bytes(pickle.dumps(fitted))
         if isinstance(fitted, gpunn.Model):
             fitted.save(FOLDER / f"{version}-{name}.model")
         expected[name] = answers(fitted, table)
+    stopped = resumable(FOLDER / f"{version}.checkpoint", callback=lambda epoch: epoch.number == 3)
+    expected["checkpoint"] = {
+        "so far": stopped.history["loss"],
+        "whole": resumable(None).history["loss"],
+    }
     (FOLDER / f"{version}-answers.json").write_text(json.dumps(expected) + "\n")

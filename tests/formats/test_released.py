@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 
 import gpunn
-from tests.formats.samples import FOLDER, answers, jobs
+from tests.formats.samples import FOLDER, answers, jobs, later_jobs, resumable
 from tests.helpers import Snake
 
-STORED = sorted(path for name in jobs() for path in FOLDER.glob(f"*-{name}.*"))
+JOBS = jobs() | later_jobs()
+STORED = sorted(path for name in JOBS for path in FOLDER.glob(f"*-{name}.*"))
 
 
 def opened(path):
@@ -23,7 +24,7 @@ def opened(path):
 def assert_answers_as_it_did(fitted, path):
     version, name = path.stem.split("-", 1)
     expected = json.loads((FOLDER / f"{version}-answers.json").read_text())[name]
-    found = answers(fitted, jobs()[name][1])
+    found = answers(fitted, JOBS[name][1])
     assert found.keys() == expected.keys()
     for key, value in expected.items():
         if np.asarray(value).dtype.kind == "f":
@@ -43,3 +44,13 @@ def test_a_new_pickle_names_nothing_internal(name):
     again = pickle.dumps(opened(FOLDER / f"1-{name}.pickle"))
     texts = {arg for _, arg, _ in pickletools.genops(again) if isinstance(arg, str)}
     assert {text for text in texts if text.startswith("gpunn")} <= {"gpunn", "gpunn.sklearn"}
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.checkpoint")), ids=lambda path: path.name)
+def test_a_checkpoint_goes_on_from_where_it_was(path, tmp_path):
+    expected = json.loads((FOLDER / f"{path.stem}-answers.json").read_text())["checkpoint"]
+    (tmp_path / "run").write_bytes(path.read_bytes())
+    epochs = []
+    model = resumable(tmp_path / "run", callback=lambda epoch: epochs.append(epoch.number))
+    assert epochs == [4, 5, 6] and model.history["loss"][:3] == expected["so far"]
+    np.testing.assert_allclose(model.history["loss"], expected["whole"], rtol=1e-4)
