@@ -5,9 +5,11 @@ import re
 
 import gpunn
 import gpunn.sklearn
+from gpunn.bench.report import Comparison
 from gpunn.training.config import OPTIONS
 
 HEADING = "# Reference\n\nEvery public name and keyword, from the docstrings."
+METHODS = "fit", "partial_fit", "predict", "predict_proba", "predict_log_proba", "score"
 
 
 def signature(name, thing):
@@ -60,26 +62,39 @@ def table(things):
     )
 
 
+def members_of(kind):
+    return {name: thing for name, thing in vars(kind).items() if not name.startswith("_")}
+
+
+def estimator(name):
+    kind = getattr(gpunn.sklearn, name)
+    methods = [f"- `{signature(m, getattr(kind, m))}`" for m in METHODS if hasattr(kind, m)]
+    return entry(name, kind) + "\n\n" + "\n".join(methods)
+
+
 public = {name: getattr(gpunn, name) for name in gpunn.__all__}
 functions = {name: public.pop(name) for name in ("train", "tune", "load")}
 functions |= {name: public.pop(name) for name in list(public) if inspect.isfunction(public[name])}
 errors = {name: public.pop(name) for name in list(public) if issubclass(public[name], Exception)}
 model, epoch = public.pop("Model"), public.pop("Epoch")
-members = {name: thing for name, thing in vars(model).items() if not name.startswith("_")}
 sections = [
     HEADING,
     "## Functions",
     *(entry(*item) for item in functions.items()),
     "## Model",
     description("Model", model),
-    table(members),
+    table(members_of(model)),
     "## Epoch",
     description("Epoch", epoch),
+    "## Comparison",
+    description("Comparison", Comparison),
+    table(members_of(Comparison)),
     "## Activations, losses, optimizers and schedules",
     table(public),
     "## Errors and warnings",
     table(errors),
     "## gpunn.sklearn",
-    *(entry(name, getattr(gpunn.sklearn, name)) for name in gpunn.sklearn.__all__),
+    "Their methods are as in scikit-learn. `X_val` and `y_val` are your own validation rows.",
+    *map(estimator, gpunn.sklearn.__all__),
 ]
 print(*sections, sep="\n\n")

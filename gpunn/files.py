@@ -1,5 +1,6 @@
 """Writing a file so that a failure leaves the old one whole."""
 
+import contextlib
 import os
 import time
 import uuid
@@ -10,10 +11,10 @@ _WAITS = 0.05, 0.2, 0.5, 1, 2  # seconds
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    destination = Path(os.path.realpath(path))
-    if destination.exists() and not destination.is_file():  # never replace a device or a pipe
-        destination.write_bytes(content)
+    if Path(path).exists() and not Path(path).is_file():  # never replace a device or a pipe
+        Path(path).write_bytes(content)
         return
+    destination = Path(os.path.realpath(path))
     draft = destination.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
@@ -26,7 +27,8 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     finally:
-        draft.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it was moved, or never made
+            draft.unlink()
 
 
 def _replace(draft: Path, destination: Path) -> None:

@@ -23,6 +23,7 @@ from gpunn.network.losses import CrossEntropy
 from gpunn.network.network import perceptron
 from gpunn.network.optimizers import Adam
 from gpunn.network.step import TrainingStep
+from gpunn.sklearn import MLPRegressor, TabularRegressor
 from tests.helpers import assert_same_training, blobs, curve, flat, needed
 
 QUICK = {"hidden": 6, "epochs": 3}
@@ -56,6 +57,18 @@ def test_a_tensor_out_of_reach_is_copied_to_the_host(place):
     predicted = model.predict(tensors[0])
     assert predicted.dtype == torch.float32
     np.testing.assert_allclose(predicted.numpy(), model.predict(X), rtol=1e-6)
+    for estimator in MLPRegressor(tol=1, random_state=0), TabularRegressor(**QUICK):
+        assert estimator.fit(*tensors).score(*tensors) == estimator.fit(X, y).score(X, y)
+
+
+def test_odd_tensors_are_read_as_their_values():
+    torch, jnp, (X, y) = needed("torch"), needed("jax.numpy"), curve()
+    X = (X * 8).round().astype(np.float32)  # which bfloat16 holds exactly
+    model, rows = TabularRegressor(**QUICK).fit(X, y), torch.tensor(X)
+    flagged = torch.complex(rows, -rows).conj().imag
+    for odd in flagged, rows.bfloat16().requires_grad_(), jnp.asarray(X, jnp.bfloat16):
+        np.testing.assert_allclose(model.model_.predict(odd), model.model_.predict(X), 1e-5, 1e-6)
+        np.testing.assert_array_equal(model.predict(odd), model.predict(X))
 
 
 def test_a_tensor_with_no_plain_values_says_what_to_pass():
@@ -99,7 +112,6 @@ CONTAINERS = {
         "sys/fs/cgroup/job/step/memory.max": "max\n",
         "sys/fs/cgroup/job/memory.max": GIB,
         "sys/fs/cgroup/job/memory.current": GIB - 1230,
-        "sys/fs/cgroup/job/memory.stat": "anon 5\n",
     },
     "docker, version 1": {
         "proc/self/cgroup": "5:cpu:/other\n4:memory:/docker/abc\n0::/\n",

@@ -25,6 +25,16 @@ def _is_foreign(array: Any) -> bool:
     return hasattr(array, "__array_namespace__") or is_instance(array, "torch", "Tensor")
 
 
+def is_on_gpu(array: Any) -> bool:
+    """Whether it is CuPy's, or `adopt` makes it so."""
+    return device_of(array) != CPU or (_is_foreign(array) and _reader(array) not in (None, np))
+
+
+def on_host(data: Any) -> Any:
+    """Any library's array as NumPy's; the rest are left be."""
+    return to_host(adopt(data)) if _is_foreign(data) or device_of(data) != CPU else data
+
+
 def adopt(array: Any) -> Any:
     """Another library's array as NumPy's or CuPy's; the rest are left be.
 
@@ -38,8 +48,11 @@ def adopt(array: Any) -> Any:
             raise InputError(
                 "This tensor is sparse, or holds no values. Pass a dense one, or a SciPy matrix."
             )
-        array = array.detach() if reader else array.detach().cpu()
-        array = array.float() if str(array.dtype) == "torch.bfloat16" else array
+        array = array.detach().resolve_neg()  # DLPack would drop a sign that is only a flag
+        array = array if reader else array.cpu()
+    if str(array.dtype).endswith("bfloat16"):
+        xp = array_namespace(array)
+        array = xp.astype(array, xp.float32)
     return reader.from_dlpack(array) if reader else np.asarray(array)
 
 
@@ -68,7 +81,7 @@ def _reader(array: Any) -> Any:
     """NumPy or CuPy, if either can view this array where it lies."""
     try:
         place = array.__dlpack_device__()[0]
-    except (ValueError, BufferError):  # DLPack has no name for it, or it is spread over several
+    except (AttributeError, ValueError, BufferError):  # DLPack has no name for where it is
         return None
     if place == _DLPACK_CUDA and find_spec("cupy"):
         return cupy()

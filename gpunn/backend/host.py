@@ -39,5 +39,9 @@ def _room_in_control_groups() -> Iterator[int]:
         for folder in (_ROOT / mount / level for level in (group, *group.parents)):
             with contextlib.suppress(OSError, ValueError):  # it is hidden, or its limit is "max"
                 room = int((folder / limit).read_text()) - int((folder / use).read_text())
-                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                yield room + sum(int(counts.get(cache, 0)) for cache in caches)
+                yield room + _reclaimable(folder / "memory.stat", caches)
+
+
+def _reclaimable(statistics: Path, names: tuple[str, str]) -> int:
+    lines = statistics.read_text().splitlines() if statistics.exists() else []
+    return sum(int(count) for name, count in map(str.split, lines) if name in names)

@@ -16,15 +16,19 @@ _VERDICTS: dict[Any, str] = {True: "yes", False: "NO"}
 
 
 class Comparison(Results):
+    """What `compare_devices` and `load_timings` return. It prints as a table of its `timings`."""
+
     @property
     def machine(self) -> dict[str, str]:
         """The first machine's hardware and versions."""
         return next(iter(self.machines.values()))
 
     def to_json(self, path: FileName | None = None) -> str:
+        """The text, which is also written to any `path`. `load_timings` reads it."""
         return _written(self.as_json(), path)
 
     def to_csv(self, path: FileName | None = None) -> str:
+        """The text, with a line for each timing, which is also written to any `path`."""
         return _written(self.as_csv(), path)
 
     def plot(self, path: FileName | None = None) -> Any:

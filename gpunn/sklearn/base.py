@@ -14,7 +14,7 @@ from sklearn.model_selection import train_test_split
 from sklearn.utils import assert_all_finite, check_random_state
 from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
 
-from gpunn.backend.arrays import adopt
+from gpunn.backend.arrays import adopt, is_on_gpu, on_host
 from gpunn.backend.device import CPU, Host, device_of, to_host
 from gpunn.backend.ranks import Ranks
 from gpunn.backend.selection import select
@@ -26,7 +26,7 @@ from gpunn.network.losses import Loss
 from gpunn.network.network import perceptron
 from gpunn.network.optimizers import SGD, Adam, Optimizer
 from gpunn.sklearn.descent import Descent
-from gpunn.sklearn.gpu_arrays import beside, is_on_gpu, on_host, outline
+from gpunn.sklearn.gpu_arrays import beside, outline
 from gpunn.sklearn.lbfgs import solve_lbfgs
 from gpunn.sklearn.parameters import CONSTRAINTS, Parameters
 from gpunn.sklearn.pickling import Versioned
@@ -142,7 +142,7 @@ class BaseMLP(Parameters, Versioned, ABC):
             return adopt(X), self._checked(outline(X), y, reset=reset)[1]
         floats, sparse = (np.float64, np.float32), scipy.sparse.issparse(X)
         rules = {"dtype": floats, "accept_sparse": "csr", "ensure_all_finite": sparse}
-        X, y = validate_data(self, X, on_host(y), multi_output=True, reset=reset, **rules)
+        X, y = validate_data(self, on_host(X), on_host(y), multi_output=True, reset=reset, **rules)
         return X, y.toarray() if scipy.sparse.issparse(y) else y
 
     def _seed(self, is_new: bool) -> None:
@@ -262,7 +262,7 @@ class BaseMLP(Parameters, Versioned, ABC):
             checked = validate_data(self, outline(X), ensure_all_finite=False, **rules)
             table = self._predicts_on.beside(adopt(X))
         else:
-            table = checked = validate_data(self, X, **rules)
+            table = checked = validate_data(self, on_host(X), **rules)
         inputs, device = table.shape[1], self._predicts_on
         dtype = np.result_type(checked.dtype, np.asarray(self.coefs_[0]).dtype).name
         network = perceptron([inputs, *map(len, self.intercepts_)], self._activation())

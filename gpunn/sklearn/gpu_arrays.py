@@ -5,21 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.backend.arrays import adopt, like
-from gpunn.backend.device import Host, to_host
+from gpunn.backend.arrays import is_on_gpu, like, on_host
+from gpunn.backend.device import Host
 from gpunn.tables.intake import as_table
-
-_ON_CUDA = 2  # DLPack's kDLCUDA
-
-
-def is_on_gpu(data: Any) -> bool:
-    return (
-        hasattr(type(data), "__cuda_array_interface__") and data.__dlpack_device__()[0] == _ON_CUDA
-    )
-
-
-def on_host(data: Any) -> Any:
-    return to_host(adopt(data)) if is_on_gpu(data) else data
 
 
 def beside(result: Host, X: Any) -> Any:

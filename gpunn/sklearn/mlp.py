@@ -11,12 +11,13 @@ from sklearn.utils._param_validation import StrOptions
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import type_of_target, unique_labels
 
+from gpunn.backend.arrays import on_host
 from gpunn.backend.device import CPU, Host
 from gpunn.errors import InputError
 from gpunn.network import losses, metrics
 from gpunn.network.links import LINKS, predictions
 from gpunn.sklearn.base import BaseMLP
-from gpunn.sklearn.gpu_arrays import on_host, scored
+from gpunn.sklearn.gpu_arrays import scored
 from gpunn.sklearn.parameters import CONSTRAINTS, LossParameter
 from gpunn.tables.tasks import Task
 from gpunn.tables.weights import by_class

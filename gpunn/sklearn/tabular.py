@@ -11,10 +11,11 @@ from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from gpunn.backend.arrays import is_on_gpu, on_host
 from gpunn.backend.device import Host, to_host
 from gpunn.errors import InputError
 from gpunn.model import Model
-from gpunn.sklearn.gpu_arrays import beside, is_on_gpu, on_host, outline, scored
+from gpunn.sklearn.gpu_arrays import beside, outline, scored
 from gpunn.sklearn.pickling import Versioned
 from gpunn.tables.frames import as_frame, as_record, is_frame
 from gpunn.tables.intake import as_array_or_frame, check_row_order
@@ -69,7 +70,7 @@ class _Tabular(_Parameters, Versioned):  # type: ignore[misc]
             self._table(outline(X), reset=reset)
             return as_array_or_frame(X, "X")
         is_ours = isinstance(X, list | np.ma.MaskedArray) or as_frame(X) is not None
-        table = as_array_or_frame(X, "X") if is_ours else X
+        table = as_array_or_frame(X, "X") if is_ours else on_host(X)
         if not is_frame(table):
             checks = {"dtype": None, "accept_sparse": "csr", "ensure_all_finite": False}
             table = check_array(table, input_name="X", estimator=self, **checks)

@@ -41,7 +41,7 @@ def train(X: Any, y: Any, **options: Any) -> Model:
     a name or an object, such as `Huber(delta=2)` or one of your own.
 
     Args:
-        X: An array (NumPy, CuPy, PyTorch, sparse or memory-mapped), a data frame or a list of rows.
+        X: An array (NumPy, CuPy, PyTorch, JAX, sparse or memory-mapped), a frame or a list of rows.
         y: Labels, one-hot rows, rows of 0 and 1 for several labels, or numbers.
         {options}
 
@@ -109,6 +109,9 @@ def _agreed(given: Config, ranks: Ranks) -> Config:
     seed, weights, start = ranks.first((given.seed, given.weights, given.start))
     progress = not ranks.rank and given.progress
     given = replace(given, seed=seed, weights=weights, start=start, progress=progress)
-    settings = settings_of(given) | {"checkpoint": bool(given.checkpoint)}
+    settings = settings_of(given) | {
+        "checkpoint": bool(given.checkpoint),
+        "groups": given.groups is None,
+    }
     ranks.require_same({f"values of {name}": value for name, value in settings.items()})
     return given

@@ -94,7 +94,7 @@ def _sample(data: Labelled, rows: int, seed: int) -> Labelled:
     if (share := rows / data.count) >= 1:
         return data
     rng, own = np.random.default_rng([seed, data.ranks.rank]), len(data.kept)
-    return data.take(np.sort(rng.choice(own, max(2, round(share * own)), replace=False)))
+    return data.take(np.sort(rng.choice(own, min(own, max(2, round(share * own))), replace=False)))
 
 
 def _race(entries: dict[int, Config], data: Labelled, is_in_units: bool) -> list[_Pilot]:

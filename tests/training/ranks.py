@@ -3,6 +3,7 @@
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -86,6 +87,16 @@ def gaps_and_intervals():
     return np.subtract(*model.predict_interval(X[:2])).tolist()
 
 
+def one_row_in_a_sampled_race():
+    X, y = (array[: 150 if rank else 1] for array in curve(150))
+    with mock.patch("gpunn.training.race._PILOT_ROWS", 200):
+        return gpunn.train(X + rank / 100, y, comm=comm, patience=2, task="regression").task
+
+
+def groups_on_one_rank():
+    gpunn.train(X, y, groups=None if rank else np.arange(150), **SMALL)
+
+
 def bad_cell():
     own = X[share].copy()
     own[3, 1] = np.inf if rank == 2 else 0
@@ -125,7 +136,7 @@ def different_options():
 results = {}
 for scenario in (
     *(eager, compiled, frames, own_gpus, small_batches, unlike_shares, resumed),
-    *(raced, shared_levels, gaps_and_intervals),
+    *(raced, shared_levels, gaps_and_intervals, one_row_in_a_sampled_race, groups_on_one_rank),
     *(bad_cell, late_failure, divergence, swapped_targets, different_options),
 ):
     try:

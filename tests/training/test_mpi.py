@@ -36,6 +36,9 @@ def test_three_real_ranks(tmp_path):
     assert seen["gaps_and_intervals"] == [seen["gaps_and_intervals"][0]] * 3
     assert all(-9 < width < 0 for row in seen["gaps_and_intervals"][0] for width in row)
 
+    assert seen["one_row_in_a_sampled_race"] == ["regression"] * 3
+    assert all("different values of groups" in message for message in seen["groups_on_one_rank"])
+
     def kinds(name):
         return [message.split(":")[0] for message in seen[name]]
 

@@ -12,7 +12,7 @@ import chardet
 from gpunn.errors import InputError
 
 MAX_UNPACKED = 2**30
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "cp1252"]
 _TELLING_BYTES = 2**20
 _GZIP, _ZIP = b"\x1f\x8b", b"PK\x03\x04"
 
@@ -43,7 +43,7 @@ def as_utf8(name: str, content: bytes, encoding: str | None) -> tuple[bytes, str
     found = encoding or guess["encoding"] or "utf-8"
     try:
         found = codecs.lookup(found).name
-        if found != "utf-8":
+        if found not in ("ascii", "utf-8"):
             content = content.decode(found).encode()
     except (UnicodeError, LookupError):
         raise not_text(name, encoding) from None

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from gpunn.engines.trace.ir import COMPARISONS, SCALAR, Graph, Kind, Node, Shape
+from gpunn.engines.trace.operators import Operators
 from gpunn.errors import TraceError
 
 _FLOAT_FUNCTIONS = {"abs", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos"}
@@ -19,17 +20,10 @@ _DIRECT_OPS = _FLOAT_OPS | _BIT_OPS | COMPARISONS | {"add", "subtract", "multipl
 _SPARSE_USE = "Of sparse rows x, only x @ a and x.T @ a can be compiled."
 
 
-def _operator(name: str, *, swap: bool = False) -> Callable[..., Any]:
-    def method(self: "Traced", *others: Any) -> Any:
-        return getattr(self.xp, name)(*((*others, self) if swap else (self, *others)))
-
-    return method
-
-
-class Traced:
+class Traced(Operators):
     """An array that has a shape and a dtype, but no values yet."""
 
-    __array_ufunc__ = None  # makes NumPy scalars defer to our reflected operators
+    xp: "Tracer"
     device = "trace"
     ndim = 2
 
@@ -45,21 +39,6 @@ class Traced:
         return self.xp.matrix_transpose(self)
 
     mT = T
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", swap=True)
-    __lt__, __gt__ = _operator("less"), _operator("greater")
-    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
-    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
-    __xor__, __invert__ = _operator("bitwise_xor"), _operator("logical_not")
-    __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
-    __neg__, __abs__, __matmul__ = _operator("negative"), _operator("abs"), _operator("matmul")
-
-    def __array_namespace__(self, api_version: str | None = None) -> "Tracer":
-        return self.xp
 
     def __bool__(self) -> NoReturn:
         raise TraceError(

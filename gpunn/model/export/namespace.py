@@ -13,6 +13,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from gpunn.backend.device import Host
+from gpunn.engines.trace.operators import Operators
 from gpunn.errors import TraceError
 
 _OPERATORS = {
@@ -46,44 +47,21 @@ _OPERATORS = {
 _SINGLE = {"tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "ceil"}
 
 
-def _operator(name: str, *, swap: bool = False) -> Callable[..., Any]:
-    def method(self: "Tensor", *others: Any) -> Any:
-        return getattr(self.xp, name)(*((*others, self) if swap else (self, *others)))
-
-    return method
-
-
-class Tensor:
+class Tensor(Operators):
     """A value in the graph, whose first axis has any number of rows."""
 
-    __array_ufunc__ = None  # makes NumPy's arrays defer to our reflected operators
+    xp: "Graph"
     device = "cpu"
 
     def __init__(self, xp: "Graph", name: str, sample: Host) -> None:
         self.xp, self.name, self.sample = xp, name, sample
         self.dtype, self.ndim, self.shape = sample.dtype, sample.ndim, (None, *sample.shape[1:])
 
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", swap=True)
-    __lt__, __gt__ = _operator("less"), _operator("greater")
-    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
-    __eq__, __ne__ = _operator("equal"), _operator("not_equal")
-    __and__, __or__ = _operator("logical_and"), _operator("logical_or")
-    __xor__, __invert__ = _operator("logical_xor"), _operator("logical_not")
-    __neg__, __abs__, __matmul__ = _operator("negative"), _operator("abs"), _operator("matmul")
-    __mod__ = _operator("remainder")
-
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         return self.xp.astype(self, dtype)
 
     def take(self, indices: Any, axis: int) -> "Tensor":
         return self.xp.take(self, indices, axis=axis)
-
-    def __array_namespace__(self, api_version: str | None = None) -> "Graph":
-        return self.xp
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TraceError(
