@@ -50,7 +50,7 @@ def adopt(array: Any) -> Any:
             )
         array = array.detach().resolve_neg()  # DLPack would drop a sign that is only a flag
         array = array if reader else array.cpu()
-    if str(array.dtype).endswith("bfloat16"):
+    if str(getattr(array, "dtype", "")).endswith("bfloat16"):
         xp = array_namespace(array)
         array = xp.astype(array, xp.float32)
     return reader.from_dlpack(array) if reader else np.asarray(array)
