@@ -58,6 +58,8 @@ def test_results_match_scikit_learn_to_rounding(problem, settings):
     weight = np.arange(230) % 3 if "alpha" in settings else None
     if IS_AN_OLD_PEER and (weight is not None or "loss" in settings):
         pytest.skip("this scikit-learn's MLP has no weights and no other loss")
+    if IS_AN_OLD_PEER and target is TEXT and "early_stopping" in settings:
+        pytest.skip("this scikit-learn's MLP cannot stop early on text labels")
     engine = "compiled" if "alpha" in settings else "eager"
     found = getattr(ours, name)(engine=engine, **settings).fit(X, target, weight)
     weights = {} if weight is None else {"sample_weight": weight}
