@@ -169,9 +169,12 @@ class Model:
             reach = scores * intervals.spread(x, centre, doubt)
             return np.stack([centre, reach], axis=1, dtype=z.dtype)
 
-        centre, reach = self._map(X, centre_and_reach).swapaxes(0, 1)
+        # Read once, since it is needed twice and may be a stream.
+        encoding, others = self.fitted.encoding, targets.names or ()
+        rows = X if read_record(encoding, X) else encoding.select(X, others=others)
+        centre, reach = self._map(rows, centre_and_reach).swapaxes(0, 1)
         if intervals.explained.any():
-            blind = intervals.blind_reach(blanks(self.fitted, X), coverage)
+            blind = intervals.blind_reach(blanks(encoding, rows), coverage)
             reach = np.hypot(reach, blind, dtype=reach.dtype)
         ends = targets.in_units(np.clip([centre - reach, centre + reach], *RANGES[link]))
         low, high = ends[..., 0] if targets.is_flat else ends

@@ -8,7 +8,6 @@ import numpy as np
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.engines.forward import Outputs, choose_forward, eager_forward
 from gpunn.interface import Array
-from gpunn.model.fitted import Fitted
 from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import Table
@@ -62,14 +61,13 @@ def map_chunks(of_chunk: Callable[[slice], Array], rows: int, cells: int) -> Arr
     return result
 
 
-def blanks(fitted: Fitted, X: Any) -> Host:
-    """Whether each cell is missing, or of a level that training never saw."""
-    encoding = fitted.encoding
-    if record := read_record(encoding, X):
+def blanks(encoding: Encoding, rows: Any) -> Host:
+    """Whether each cell, of a record or a selected table, is missing or of an unseen level."""
+    if record := read_record(encoding, rows):
         return encoding.blanks(record.numbers, record.codes)
-    table = encoding.select(X, others=fitted.targets.names or ())
-    with device_of(table).current():
-        job = table.shape[0], len(encoding.columns)
-        return np.asarray(
-            map_chunks(lambda part: encoding.blanks(*encoding.parsed(table, part)), *job)
-        )
+
+    def of_chunk(part: slice) -> Host:
+        return encoding.blanks(*encoding.parsed(rows, part))
+
+    with device_of(rows).current():
+        return np.asarray(map_chunks(of_chunk, rows.shape[0], len(encoding.columns)))

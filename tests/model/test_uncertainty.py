@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import pyarrow
 import pytest
 from sklearn.metrics import mean_pinball_loss
 
@@ -199,3 +200,10 @@ def test_quantiles_of_amounts_that_span_decades_hold_among_the_small_ones():
         np.testing.assert_allclose(shares, [0.1, 0.5, 0.9], atol=0.035)
     with pytest.raises(gpunn.InputError, match="does not suit the outputs"):
         gpunn.train(X, y, start=gpunn.train(X, y, loss=Quantile(0.9), **QUICK), loss="squared")
+
+
+def test_rows_that_can_be_read_only_once_get_their_intervals():
+    X, y = curve()
+    X = pd.DataFrame(X, columns=list("abcd"))
+    model, stream = gpunn.train(X, y, **QUICK), pyarrow.Table.from_pandas(X).to_reader()
+    np.testing.assert_array_equal(model.predict_interval(stream), model.predict_interval(X))
