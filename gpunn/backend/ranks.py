@@ -50,11 +50,14 @@ class Ranks:
         self._roll_call()
         return value if self.size == 1 else self._comm.allreduce(value, combine)
 
-    def pooled(self, *arrays: Host, most: int) -> list[Host]:
-        """Every process's rows, thinned evenly if they exceed both `most` and the largest share."""
-        counts = self.gather(len(arrays[0]))
-        every = max(1, sum(counts) // max(most, *counts))
+    def sampled(self, *arrays: Host, most: int) -> list[Host]:
+        """Every process's rows, thinned evenly to about `most` in all."""
+        every = max(1, sum(self.gather(len(arrays[0]))) // most)
         return list(map(np.concatenate, zip(*self.gather([rows[::every] for rows in arrays]))))
+
+    def pooled(self, *arrays: Host, most: int) -> list[Host]:
+        """`sampled`, but never to fewer rows than the largest share, so one process keeps all."""
+        return self.sampled(*arrays, most=max(most, *self.gather(len(arrays[0]))))
 
     def sum(self, values: Host) -> Host:
         if self.size == 1:

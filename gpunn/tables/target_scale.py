@@ -23,7 +23,7 @@ def lowest_of(values: Host, ranks: Ranks) -> Host:
 def spans_decades(values: Host, ranks: Ranks) -> list[int]:
     """The outputs that are never negative, and vary by a large factor."""
     lowest = lowest_of(values, ranks)
-    (sample,) = _sampled(ranks, values)
+    (sample,) = ranks.sampled(values, most=_SAMPLE_ROWS)
     found = []
     for index in np.flatnonzero((lowest >= 0) & (sample > 0).any(axis=0)).tolist():
         column = sample[:, index].astype(np.float64)
@@ -36,7 +36,7 @@ def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: 
     values = values.astype(np.float64)
     if isinstance(loss, Quantile) and len(targets.spans_decades) == targets.width:
         # Unlike a mean, a quantile is the same on a logarithmic scale, where it is easier to learn.
-        (sample,) = _sampled(ranks, values)
+        (sample,) = ranks.sampled(values, most=_SAMPLE_ROWS)
         targets = replace(targets, knee=np.array([_low_end(column) for column in sample.T]))
         values = targets.compressed(values)
     weight, values = weight[:, None] * (values == values), np.nan_to_num(values)  # for each cell
@@ -49,7 +49,7 @@ def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: 
     if loss.link == "exp":  # rates must stay positive
         centre, scale = np.zeros_like(centre), centre
     elif _is_robust(loss, targets.outputs):
-        values, weight = _sampled(ranks, values, weight)
+        values, weight = ranks.sampled(values, weight, most=_SAMPLE_ROWS)
         centre, scale = np.transpose(list(map(_median_and_spread, values.T, weight.T)))
     else:
         scale = np.sqrt(ranks.sum((weight * (values - centre) ** 2).sum(axis=0)) / total)
@@ -60,11 +60,6 @@ def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: 
 
 def _low_end(amounts: Host) -> float:
     return float(np.quantile(amounts[amounts > 0], 0.01)) if (amounts > 0).any() else 1.0
-
-
-def _sampled(ranks: Ranks, *arrays: Host) -> list[Host]:
-    every = max(1, sum(ranks.gather(len(arrays[0]))) // _SAMPLE_ROWS)
-    return ranks.pooled(*(rows[::every] for rows in arrays), most=_SAMPLE_ROWS)
 
 
 def _pooled_along_a_curve(scales: Host) -> Host:

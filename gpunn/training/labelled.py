@@ -82,8 +82,11 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
     if not (rows := table.shape[0]):
         raise InputError("X has no rows to train on.")
     raw = RawTargets.of(y, X, rows)
-    targets = origin.targets if origin else fit_targets(raw, given.implied_task, ranks)
-    targets = targets if origin else replace(targets, quantiles=quantiles_of(given.loss))
+    if origin:
+        targets = origin.targets
+    else:
+        targets = fit_targets(raw, given.implied_task, ranks)
+        targets = replace(targets, quantiles=quantiles_of(given.loss))
     labels = _labels(raw, targets)
     weight = weights.of_rows(given.sample_weight, X, rows)
     by_class = weights.of_classes(given.class_weight, targets, labels, weight, ranks)

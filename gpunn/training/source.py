@@ -41,7 +41,7 @@ class Source:
         self.is_sparse = keeps_sparse and device == CPU if is_sparse is None else is_sparse
         self._encoded: Array = None
         self._parsed: list[Host] = []
-        holds = size <= _room_to_hold(table, encoding, sharers)
+        holds = size <= _SMALL_BYTES or size <= _room_to_hold(table, encoding, sharers)
         with device_of(table).current():
             if keeps_sparse:
                 self._encoded = encoding.sparse_rows(table, slice(None))
@@ -130,4 +130,4 @@ def _room_to_hold(table: Table, encoding: Encoding, sharers: int) -> float:
         return _SMALL_BYTES
     if encoding.width <= 2 * table.shape[1]:
         return np.inf
-    return max(_SMALL_BYTES, device_of(table).free_bytes() // (3 * sharers))
+    return device_of(table).free_bytes() // (3 * sharers)

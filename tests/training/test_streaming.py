@@ -68,6 +68,7 @@ def test_a_frame_too_large_to_hold_encoded_gives_the_same_bits(monkeypatch):
     X, y = mixed(1000)
     options = {"hidden": 8, "epochs": 2, "members": 2, "engine": "compiled"}
     expected = flat(gpunn.train(X, y, **options))
+    monkeypatch.setattr(source, "_SMALL_BYTES", 0)
     monkeypatch.setattr(source, "_room_to_hold", lambda *arguments: 0)
     monkeypatch.setattr(source, "BLOCK_BYTES", 200_000)
     np.testing.assert_array_equal(flat(gpunn.train(X, y, **options)), expected)
