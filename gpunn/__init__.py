@@ -20,6 +20,7 @@ from gpunn.network.activations import LeakyReLU
 from gpunn.network.losses import BinaryCrossEntropy, CrossEntropy, Huber, Quantile, Tweedie
 from gpunn.network.optimizers import SGD, Adam
 from gpunn.network.schedules import Cosine, Cyclic, Exponential, Linear
+from gpunn.public import pickle_by_public_name
 from gpunn.training.api import train, tune
 from gpunn.training.stages import Epoch
 
@@ -57,5 +58,4 @@ __all__ = [
     "tune",
 ]
 
-for _name in __all__:  # so that a pickle names only what is public
-    globals()[_name].__module__ = __name__
+pickle_by_public_name(__name__, [globals()[name] for name in __all__])

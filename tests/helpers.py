@@ -52,6 +52,22 @@ def assert_same_training(found, expected):
         np.testing.assert_allclose(found.history[name], values, rtol=tolerance, err_msg=name)
 
 
+def assert_same_change(found, expected, X, y, **options):
+    """Two short runs have nearly the same weights, right or wrong, so compare how they moved."""
+    still = {"learning_rate": 1e-30, "epochs": 1, "device": "cpu", "engine": "eager"}
+    start = flat(gpunn.train(X, y, **options | still))
+    change = flat(expected) - start
+    tolerance = 1e-8 if start.dtype == np.float64 else 0.01
+    assert np.linalg.norm(flat(found) - start - change) < tolerance * np.linalg.norm(change)
+
+
+def blurred(X):
+    """Each value of a table with no ties, moved a third of the way to its nearest neighbour."""
+    distances = np.nan_to_num(X[None] - X[:, None], nan=np.inf)
+    distances[distances == 0] = np.inf
+    return X + np.take_along_axis(distances, abs(distances).argmin(axis=1)[:, None], 1)[:, 0] / 3
+
+
 class Snake:
     """A user's activation, z + sin²(z), whose slope cannot be had from its value."""
 

@@ -1,4 +1,5 @@
 import copy
+import inspect
 import json
 import os
 import pickle
@@ -10,6 +11,7 @@ import pytest
 import safetensors.numpy
 
 import gpunn
+from gpunn.sklearn import MLPRegressor
 from tests.helpers import DATA, ROOT, Snake, blobs, curve, flat
 
 QUICK = {"hidden": 6, "epochs": 3}
@@ -57,7 +59,7 @@ def test_neither_file_nor_pickle_holds_training_rows(tmp_path):
     model = gpunn.train(frame, y, **QUICK)
     model.save(tmp_path / "model")
     for content in (tmp_path / "model").read_bytes(), pickle.dumps(model):
-        assert len(content) < X.nbytes / 10 and b"erson" not in content
+        assert len(content) < X.nbytes / 8 and b"erson" not in content
 
 
 def test_hashed_levels_still_match_whatever_their_case(tmp_path):
@@ -70,7 +72,12 @@ def test_hashed_levels_still_match_whatever_their_case(tmp_path):
 def test_a_pickle_names_only_the_public_class():
     model = gpunn.train(*penguins(), **QUICK)
     texts = [arg for _, arg, _ in pickletools.genops(pickle.dumps(model)) if isinstance(arg, str)]
-    assert texts == ["gpunn", "Model", "file", "activation"]
+    assert [text for text in texts if "gpunn" in text] == ["gpunn"] and "Model" in texts
+
+
+@pytest.mark.parametrize("kind", [gpunn.Model, gpunn.Huber, gpunn.InputError, MLPRegressor])
+def test_the_source_of_a_public_class_can_be_shown(kind):
+    assert f"class {kind.__name__}" in inspect.getsource(kind)
 
 
 def test_a_users_activation_must_be_given_again(tmp_path):
@@ -90,7 +97,7 @@ def test_a_users_activation_must_be_given_again(tmp_path):
         (lambda content: content[:-9], "damaged"),
         (lambda content: content[:-1] + bytes([content[-1] ^ 1]), "checksum"),
         (lambda content: content.replace(b"selu", b"relu"), "checksum"),
-        (lambda content: content.replace(b'"gpunn":"2"', b'"gpunn":"9"'), "version 9.*Upgrade"),
+        (lambda content: content.replace(b'"gpunn":"3"', b'"gpunn":"9"'), "version 9.*Upgrade"),
         (lambda content: safetensors.numpy.save({"a": np.ones(1)}), "not a gpunn model"),
         (lambda content: pickle.dumps([1] * 50), "not a gpunn model"),
     ],

@@ -4,7 +4,6 @@ import contextlib
 import platform
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,6 +11,7 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.backend.host import allowed_cores
 from gpunn.errors import InputError, RankError
+from gpunn.forking import cached_property
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from gpunn.bench.workloads import WORKLOADS, Workload
 from gpunn.errors import InputError
 from gpunn.tables.intake import as_array_or_frame, as_table, take_rows
 from gpunn.training import checks
-from gpunn.training.checkpoint import digest, settings_of
 from gpunn.training.config import OPTIONS, Config
+from gpunn.training.fingerprint import digest, settings_of
 from gpunn.training.recipes import RECIPES
 
 _SWEPT = "width", "batch_size", "rows", "threads", "members"

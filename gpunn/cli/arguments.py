@@ -29,6 +29,13 @@ DayFirst = Annotated[
     bool | None,
     Option("--day-first/--month-first", help="How to read 01/02/2024.", rich_help_panel=_READING),
 ]
+YearFirst = Annotated[
+    bool, Option("--year-first", help="Read 23/07/20 as in 2023.", rich_help_panel=_READING)
+]
+SkipRows = Annotated[
+    int | None,
+    Option(min=0, help="How many rows under the header are not data.", rich_help_panel=_READING),
+]
 Header = Annotated[
     bool | None,
     Option("--header/--no-header", help="Without, columns are 1, 2...", rich_help_panel=_READING),
@@ -58,6 +65,8 @@ def file_format(parameters: Mapping[str, Any]) -> Format:
         parameters["header"],
         parameters["missing"] or (),
         parameters.get("drop_missing_targets", False),
+        parameters["year_first"],
+        parameters["skip_rows"],
     )
 
 

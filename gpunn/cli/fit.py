@@ -73,7 +73,9 @@ def train(
     decimal: flags.Decimal = None,
     encoding: flags.TextEncoding = None,
     day_first: flags.DayFirst = None,
+    year_first: flags.YearFirst = False,
     header: flags.Header = None,
+    skip_rows: flags.SkipRows = None,
     missing: flags.Missing = None,
     drop_missing_targets: flags.DropMissingTargets = False,
     **options: Any,
@@ -136,7 +138,8 @@ def train(
         is_asked = isinstance(error, KeyboardInterrupt | SystemExit)
         if (best := getattr(error, "model", model)) and (best.best_epoch or is_asked):
             what = f"the best model so far, from epoch {best.best_epoch},"
-            saved(best, output if is_asked else None, what)
+            may_replace = best is model or (output and is_asked and not output.exists())
+            saved(best, output if may_replace else None, what)
         if isinstance(error, KeyboardInterrupt):
             raise typer.Exit(130) from None
         raise

@@ -71,7 +71,9 @@ def with_spellings(
     """These, remembering how their training file was written."""
     found = {name: table.spellings.get(name, Spelling()) for name in [*table.X, *table.y]}
     columns = [
-        replace(column, spelling=found[name].otherwise(column.spelling))
+        replace(column, spelling=found[name].otherwise(column.spelling)).with_spellings(
+            table.written.get(name, ())
+        )
         for name, column in zip(encoding.labels, encoding.columns)
     ]
     spellings = [found[name] for name in table.y]

@@ -47,7 +47,9 @@ def predict(
     decimal: flags.Decimal = None,
     encoding: flags.TextEncoding = None,
     day_first: flags.DayFirst = None,
+    year_first: flags.YearFirst = False,
     header: flags.Header = None,
+    skip_rows: flags.SkipRows = None,
     missing: flags.Missing = None,
 ) -> None:
     """Write a prediction for each row of a table, as CSV on standard output."""
@@ -90,7 +92,9 @@ def evaluate(
     decimal: flags.Decimal = None,
     encoding: flags.TextEncoding = None,
     day_first: flags.DayFirst = None,
+    year_first: flags.YearFirst = False,
     header: flags.Header = None,
+    skip_rows: flags.SkipRows = None,
     missing: flags.Missing = None,
     drop_missing_targets: flags.DropMissingTargets = False,
 ) -> None:
@@ -114,7 +118,9 @@ def explain(
     decimal: flags.Decimal = None,
     encoding: flags.TextEncoding = None,
     day_first: flags.DayFirst = None,
+    year_first: flags.YearFirst = False,
     header: flags.Header = None,
+    skip_rows: flags.SkipRows = None,
     missing: flags.Missing = None,
     drop_missing_targets: flags.DropMissingTargets = False,
 ) -> None:

@@ -8,7 +8,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
+from gpunn.forking import in_each_child
+
 _blas_lock = threading.Lock()
+
+
+@in_each_child
+def _renew_blas_lock() -> None:
+    global _blas_lock
+    _blas_lock = threading.Lock()
 
 
 def default_threads(sharers: float = 1) -> int:

@@ -34,11 +34,19 @@ from gpunn.tables.record import read_record
 from gpunn.tables.tasks import Task
 
 
+def _read_only(array: Host) -> Host:
+    """A model keeps compiled copies of its weights, which an edit in place would not reach."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
 class Weights(list[tuple[Host, Host]]):
     """A model's layers. They mean nothing without its encoding, so they remember whose they are."""
 
     def __init__(self, fitted: Fitted) -> None:
-        super().__init__(fitted.network.weights(fitted.members[0].parameters))
+        layers = fitted.network.weights(fitted.members[0].parameters)
+        super().__init__((_read_only(matrix), _read_only(bias)) for matrix, bias in layers)
         self.fitted = fitted
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -93,7 +101,7 @@ class Model:
 
     @property
     def weights(self) -> list[tuple[Host, Host]]:
-        """`[(W, b), ...]` on the encoded inputs, with W of shape (fan_in, fan_out)."""
+        """`[(W, b), ...]` on the encoded inputs, with W of shape (fan_in, fan_out). Read-only."""
         if len(self.fitted.members) > 1:
             raise AttributeError(
                 "An ensemble has no single weights. Use model.members[0].weights, or train with "
@@ -177,6 +185,7 @@ class Model:
             blind = intervals.blind_reach(blanks(encoding, rows), coverage)
             reach = np.hypot(reach, blind, dtype=reach.dtype)
         ends = targets.in_units(np.clip([centre - reach, centre + reach], *RANGES[link]))
+        ends[0] = intervals.floored(*ends)
         low, high = ends[..., 0] if targets.is_flat else ends
         return like(low, X), like(high, X)
 

@@ -18,7 +18,7 @@ from gpunn.tables.columns import Column
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.scaling import Scaling
 from gpunn.tables.spelling import Spelling
-from gpunn.tables.statistics import Statistic
+from gpunn.tables.statistics import Evidence, Statistic
 from gpunn.tables.targets import Targets
 
 STORED_LOSSES = {**LOSSES, "sigmoid_squared": SigmoidSquared}
@@ -32,8 +32,10 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
         arrays |= {f"{index}.{name}": np.array(v, float) for name, v in member.history.items()}
     if encoding.scaling:
         arrays |= {f"inputs.{n}": np.asarray(a) for n, a in asdict(encoding.scaling).items()}
-    for own in encoding.statistics:
-        arrays |= {f"statistics.{own.column}": own.inputs, f"values.{own.column}": own.values}
+    for place, own in enumerate(encoding.statistics):
+        parts = {"inputs": own.inputs, "values": own.values}
+        parts |= own.evidence._asdict() if own.evidence else {}
+        arrays |= {f"statistics.{place}.{name}": array for name, array in parts.items()}
     for name in "centre", "scale", "knee":
         if getattr(targets, name) is not None:
             arrays[f"targets.{name}"] = getattr(targets, name)
@@ -54,6 +56,7 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
         "targets": {
             **{n: getattr(targets, n) for n in ("task", "width", "is_flat", "dtype", "names")},
             "spans_decades": targets.spans_decades,
+            "floored": targets.floored,
             "quantiles": targets.quantiles,
             "spellings": [asdict(spelling) for spelling in targets.spellings],
         },
@@ -97,8 +100,8 @@ def restore(description: Any, arrays: dict[str, Host], activation: Activation | 
     saved = section("inputs.")
     scaling = Scaling(squashes=bool(saved.pop("squashes")), **saved) if saved else None
     statistics = [
-        Statistic(column, arrays[f"statistics.{column}"], arrays[f"values.{column}"])
-        for column in inputs["statistics"]
+        _statistic(column, **section(f"statistics.{place}."))
+        for place, column in enumerate(inputs["statistics"])
     ]
     return Fitted(
         network,
@@ -116,6 +119,10 @@ def restore(description: Any, arrays: dict[str, Host], activation: Activation | 
         description["trials"],
         Intervals(**intervals) if (intervals := section("intervals.")) else None,
     )
+
+
+def _statistic(column: int, inputs: Host, values: Host, **evidence: Host) -> Statistic:
+    return Statistic(column, inputs, values, Evidence(**evidence) if evidence else None)
 
 
 def _spelling(saved: Any) -> Spelling:

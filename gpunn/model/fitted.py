@@ -1,11 +1,11 @@
 """All that training learns, as plain data on the host."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from gpunn.backend.device import CPU, Device, Host
 from gpunn.engines.forward import Outputs, compiled_forward, eager_forward
+from gpunn.forking import cached_property
 from gpunn.model.intervals import Intervals
 from gpunn.network.losses import Loss
 from gpunn.network.network import Network

@@ -5,7 +5,7 @@ It grows further where members disagree, and beyond the range of the held-out ro
 column that never had one adds all the variance that the column explains.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from statistics import NormalDist
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import Host, to_host
 from gpunn.errors import InputError
 from gpunn.interface import Array
+from gpunn.tables.anonymity import rounded_up
 from gpunn.tables.targets import Targets
 
 MOST_INPUTS = 512  # with more, the spread goes by the prediction alone
@@ -54,12 +55,15 @@ class Intervals:
     coefficients: Host  # (1 + features, outputs), for the logarithm of the usual error
     scores: Host  # (coverages, outputs); infinite where the rows were too few
     explained: Host  # (columns, outputs) of variance, for the columns that were never blank
+    never_negative: Host = field(default_factory=lambda: np.zeros(0, np.int64))  # these outputs
 
     @classmethod
     def fit(cls, rows: HeldOut, targets: Targets, members: int, explained: Host) -> "Intervals":
         centre, doubt = centre_and_doubt(rows.predicted, rows.disagreement, targets)
         errors = np.ma.masked_invalid(abs(rows.y - centre))  # a target may be missing
-        ranges = np.stack([rows.x.min(axis=0), rows.x.max(axis=0)]).astype(np.float64)
+        low, high = rows.x.min(axis=0).astype(np.float64), rows.x.max(axis=0).astype(np.float64)
+        ranges = np.stack([-rounded_up(-low, high - low), rounded_up(high, high - low)])
+        ranges[:, low == high] = 0  # so that no row's own number is stored
         draft = cls(
             ranges, np.quantile(centre, _EDGES, axis=0), np.zeros(0), np.zeros(0), explained
         )
@@ -91,6 +95,11 @@ class Intervals:
             f"This model's held-out rows support a coverage of at most {most:g}{whose}, not "
             f"{coverage}. Ask for less{cure if coverage <= _COVERAGES[-1] else ''}."
         )
+
+    def floored(self, low: Host, high: Host) -> Host:
+        """The low ends, in the user's units. One that is all below 0 follows a trend through it."""
+        stops = np.isin(np.arange(low.shape[1]), self.never_negative) & (high >= 0)
+        return np.where(stops, np.maximum(low, 0), low)
 
     def blind_reach(self, is_blank: Host, coverage: float) -> Host:
         """How far the cells that each row lacks might have moved its prediction."""

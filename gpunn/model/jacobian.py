@@ -48,7 +48,7 @@ def _in_units(slopes: Host, predicted: Host, targets: Targets) -> Host:
     factors = np.ones(amounts.shape) * (1 if targets.scale is None else targets.scale)
     if targets.knee is not None:
         factors *= np.hypot(amounts, targets.knee)
-    factors[..., targets.spans_decades] *= amounts[..., targets.spans_decades] > 0
+    factors[..., targets.floored] *= amounts[..., targets.floored] > 0
     slopes = slopes.reshape(*amounts.shape, columns) * factors[..., None]
     in_order = np.take_along_axis(slopes, amounts.argsort(axis=1)[..., None], axis=1)
     return in_order.swapaxes(1, 2).reshape(rows, targets.outputs, columns)

@@ -40,6 +40,11 @@ def upgrade(description: Any, arrays: dict[str, Host], version: int) -> None:
         inputs["statistics"], description["targets"]["spellings"] = [], []
         if is_scaled:
             arrays["inputs.squashes"] = np.array(True)
+    if version <= 2:
+        for place, column in enumerate(description["inputs"]["statistics"]):
+            arrays[f"statistics.{place}.inputs"] = arrays.pop(f"statistics.{column}")
+            arrays[f"statistics.{place}.values"] = arrays.pop(f"values.{column}")
+        description["targets"]["floored"] = description["targets"].get("spans_decades", [])
 
 
 def upgrade_estimator(state: dict[str, Any], version: int) -> None:

@@ -10,7 +10,7 @@ import safetensors.numpy
 from gpunn.backend.device import Host
 from gpunn.errors import ModelFileError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 
 

@@ -16,11 +16,21 @@ def softmax(z: Array, xp: Namespace) -> Array:
     return e / row_sum(e, xp)
 
 
+def _safe_log(a: Array, xp: Namespace) -> Array:
+    return xp.log(xp.maximum(a, 1e-12))
+
+
 LINKS: dict[str, Callable[[Array, Namespace], Array]] = {
     "identity": lambda z, xp: z,
     "exp": lambda z, xp: xp.exp(z),
     "sigmoid": sigmoid,
     "softmax": softmax,
+}
+INVERSE_LINKS: dict[str, Callable[[Array, Namespace], Array]] = {
+    "identity": lambda a, xp: a,
+    "exp": _safe_log,
+    "sigmoid": lambda a, xp: _safe_log(a, xp) - _safe_log(1 - a, xp),
+    "softmax": _safe_log,
 }
 RANGES = {"identity": (-math.inf, math.inf), "exp": (0, math.inf), "sigmoid": (0, 1)}
 # The change in a link's value `a`, as z changes by `d_z`.

@@ -1,11 +1,11 @@
 """A network is its layers: feedforward goes through them, and backprop comes back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
+from gpunn.forking import cached_property
 from gpunn.interface import Array, Arrays, Namespace, Rows
 from gpunn.network.activations import Activation
 from gpunn.network.layers import Activate, Dense, Dropout, Layer, Parameter, ScaledDense
@@ -31,6 +31,9 @@ class Network:
     @property
     def activation(self) -> Activation | None:
         return next((a.activation for a in self.layers if isinstance(a, Activate)), None)
+
+    def with_inputs(self, inputs: int) -> "Network":
+        return Network((replace(self.dense[0], inputs=inputs), *self.layers[1:]))
 
     def feedforward(
         self, variables: Arrays, x: Array, xp: Namespace, rows: Rows | None = None
@@ -79,6 +82,16 @@ class Network:
         """Parameters whose outputs are these ones' over `temperature`."""
         last = self.dense[-1].weights, self.dense[-1].bias
         return parameters | {name: parameters[name] / temperature for name in last}
+
+    def preceded_by(self, parameters: Arrays, centre: Array, factor: Array) -> Arrays:
+        """Parameters that do to x what these ones do to (x - centre) * factor."""
+        first = self.dense[0]
+        weights, bias = parameters[first.weights], parameters[first.bias]
+        shift = (centre * factor) @ first.matrix(parameters)
+        return parameters | {
+            first.weights: (weights * factor[:, None]).astype(weights.dtype),
+            first.bias: (bias - shift).astype(bias.dtype),
+        }
 
     def followed_by(self, parameters: Arrays, matrix: Array, shift: Array) -> Arrays:
         """Parameters whose outputs are these ones' times `matrix`, plus `shift`."""

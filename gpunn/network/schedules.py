@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Protocol, runtime_checkable
 
+from gpunn.errors import InputError
 from gpunn.interface import Array, Namespace
 
 
@@ -19,27 +21,32 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Linear:
-    """Falls in a straight line, to `final` times the learning rate."""
-
+class _Falling:
     final: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.final, Real) and 0 <= self.final < math.inf):
+            raise InputError(f"A schedule's final must be 0 or more, not {self.final!r}.")
+
+
+@dataclass(frozen=True)
+class Linear(_Falling):
+    """Falls in a straight line, to `final` times the learning rate."""
 
     def factor(self, t: Array, xp: Namespace) -> Array:
         return 1 + (self.final - 1) * t
 
 
 @dataclass(frozen=True)
-class Cosine:
+class Cosine(_Falling):
     """Falls along half a cosine, to `final` times the learning rate."""
-
-    final: float = 0.0
 
     def factor(self, t: Array, xp: Namespace) -> Array:
         return self.final + (1 - self.final) * (1 + xp.cos(math.pi * t)) / 2
 
 
 @dataclass(frozen=True)
-class Exponential:
+class Exponential(_Falling):
     """Falls by the same factor at each step, to `final` times the learning rate."""
 
     final: float = 0.01
@@ -56,6 +63,10 @@ class Cyclic:
     """
 
     cycles: int | None = None
+
+    def __post_init__(self) -> None:
+        if not (self.cycles is None or (isinstance(self.cycles, Integral) and self.cycles > 0)):
+            raise InputError(f"cycles must be a whole number, 1 or more, not {self.cycles!r}.")
 
     def factor(self, t: Array, xp: Namespace) -> Array:
         lengths = 2 ** (self.cycles or 4) - 1  # of the run, in first cycles

@@ -46,7 +46,9 @@ class _Tabular(_Parameters, Versioned):  # type: ignore[misc]
     def _train(self, X: Any, y: Any, task: Task, pair: tuple[Any, Any], **by_row: Any) -> None:
         options = self.get_params(deep=False)
         seed = options.pop("random_state")
-        if not isinstance(seed, Integral):
+        # The same call must go on from its checkpoint, so it cannot draw a new seed.
+        is_resumable = seed is None and self.checkpoint
+        if not (isinstance(seed, Integral) or is_resumable):
             seed = check_random_state(seed).randint(2**31)
         if pair[0] is not None or pair[1] is not None:
             options["validation"] = pair

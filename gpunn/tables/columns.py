@@ -3,9 +3,8 @@
 import contextlib
 import datetime
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from numbers import Integral, Number
 from typing import Any
 
@@ -13,7 +12,9 @@ import numpy as np
 
 from gpunn.backend.device import Host
 from gpunn.errors import InputError
+from gpunn.forking import cached_property
 from gpunn.tables import dates, levels, numerals
+from gpunn.tables.anonymity import LEAST_COUNT
 from gpunn.tables.spelling import Kind, Place, Spelling, fold
 from gpunn.tables.text import TextColumn, guess_kind
 
@@ -29,6 +30,8 @@ class Column:
     is_declared: bool = False  # it was a categorical in training
     loose_hashes: list[str] | None = None  # if `levels` are hashes: those of their loose forms
     one_hot: int | None = None  # how many levels, from the first, have an input each; None for all
+    first_two_share: bool | None = None  # one input; None if they do when there are only two
+    spellings: dict[str, int] = field(default_factory=dict)  # the codes of other names in training
 
     @classmethod
     def fit(cls, series: Any, place: Place) -> "Column":
@@ -37,39 +40,84 @@ class Column:
         if kind == "category":
             is_declared = series.dtype.name == "category"
             column = cls(kind, is_declared=is_declared)
-            return column.with_levels(column.count_levels(series))
+            return column.with_levels(count_names(series))
         series = _typed(series)
         spelling = Spelling(zoned=_is_zoned(series) if series.dtype.kind == "M" else None)
         if _is_text(series):
-            spelling = TextColumn.of(kind, series).spelling(spelling)
+            spelling = TextColumn.of(kind, series).spelling()
         if kind == "date" and spelling.first_year is None:
             seconds = cls(kind, spelling=spelling).numbers(series, place)
             middle = 1970 + (np.nanmin(seconds) + np.nanmax(seconds)) / 2 / _YEAR
             spelling = replace(spelling, first_year=int(middle) - 50)
         return cls(kind, spelling=spelling)
 
-    def count_levels(self, series: Any) -> Counter[str]:
-        return levels.count_levels(_hashable(series), is_declared=self.is_declared)
+    def with_levels(self, written: Counter[str], *, keeps_rare: bool = False) -> "Column":
+        """`written` counts each name as it was written."""
+        counts = self._tidied(written)
+        names = levels.commonest(counts, LEAST_COUNT)
+        column = replace(self, loose_hashes=None, one_hot=None, spellings={})
+        if not levels.are_few(counts):
+            # Sorted by hash, since the order of the names would say something of them.
+            common, rare = names[: levels.FEW_LEVELS], names[levels.FEW_LEVELS :]
+            names = [name for part in (common, rare) for name in sorted(part, key=_loose_hash)]
+            column = replace(column, levels=names, one_hot=len(common)).hashed()
+        elif 2 * sum(counts[name] for name in names) < counts.total() and not keeps_rare:
+            # A tiny table has only rare levels. It needs them, but their names stay hidden.
+            column = replace(column, levels=sorted(counts, key=_loose_hash)).hashed()
+        else:
+            names = sorted(counts if keeps_rare else names, key=lambda name: (fold(name), name))
+            column = replace(column, levels=names)
+        return column.with_spellings(written)
 
-    def with_levels(self, counts: Counter[str]) -> "Column":
-        names = levels.worth_keeping(counts)
-        if levels.are_few(counts):
-            names.sort(key=lambda name: (fold(name), name))
-            return replace(self, levels=names, loose_hashes=None, one_hot=None)
-        # Sorted by hash, since the order of the names would say something of them.
-        common, rare = names[: levels.FEW_LEVELS], names[levels.FEW_LEVELS :]
-        names = [name for part in (common, rare) for name in sorted(part, key=_loose_hash)]
-        return replace(self, levels=names, one_hot=len(common)).hashed()
+    def with_new_levels(self, written: Counter[str]) -> "Column":
+        """The old levels keep their codes and their inputs."""
+        counts = self._tidied(written)
+        names = levels.commonest(counts, LEAST_COUNT)
+        names = [name for name in names if self.code(name, self.is_declared) < 0]
+        names = names[: levels.MAX_LEVELS - len(self.levels)]
+        if not names:
+            return self.with_spellings(written)
+        count, had_inputs = len(self.levels) + len(names), self.one_hot or len(self.levels)
+        old, new = self, replace(self, levels=names, loose_hashes=None, spellings={})
+        if self.loose_hashes is not None or count > levels.FEW_LEVELS:
+            old, new = (self.hashed() if self.loose_hashes is None else self), new.hashed()
+        return replace(
+            old,
+            levels=old.levels + new.levels,
+            loose_hashes=new.loose_hashes and (old.loose_hashes or []) + new.loose_hashes,
+            one_hot=max(had_inputs, min(count, levels.FEW_LEVELS)),
+            first_two_share=self.is_pair,
+        ).with_spellings(written)
+
+    def with_spellings(self, names: Iterable[str]) -> "Column":
+        """Remember which level each of these names is, for an ONNX graph to look up."""
+        others = (name for name in names if self._key(name) not in self.exact_codes)
+        codes = {self._key(name): self.code(name, is_exact=False) for name in others}
+        known = {key: code for key, code in sorted(codes.items()) if code >= 0}
+        return replace(self, spellings=self.spellings | known)
+
+    def _tidied(self, written: Counter[str]) -> Counter[str]:
+        return written if self.is_declared else levels.tidied(written)
+
+    def _key(self, name: str) -> str:
+        return name if self.loose_hashes is None else levels.digest(name)
 
     def hashed(self) -> "Column":
         """The same column, with no level's name in it."""
         loose = list(map(_loose_hash, self.levels))
-        return replace(self, levels=list(map(levels.digest, self.levels)), loose_hashes=loose)
+        names = list(map(levels.digest, self.levels))
+        spellings = {levels.digest(name): code for name, code in self.spellings.items()}
+        return replace(self, levels=names, loose_hashes=loose, spellings=spellings)
+
+    @property
+    def is_pair(self) -> bool:
+        """Whether its first two levels share one input, as -1 and +1."""
+        return len(self.levels) == 2 if self.first_two_share is None else self.first_two_share
 
     @property
     def width(self) -> int:
-        """How many inputs a category becomes: two levels share one, as +1 and -1."""
-        return 1 if len(self.levels) == 2 else self.one_hot or len(self.levels)
+        """How many inputs a category becomes."""
+        return (self.one_hot or len(self.levels)) - self.is_pair
 
     @property
     def is_unused(self) -> bool:
@@ -79,8 +127,7 @@ class Column:
         """A number or date column as float64, dates in seconds, with NaN for what is missing."""
         series = _typed(series)
         if _is_text(series):
-            text = TextColumn.of(self.kind, _hashable(series), self.spelling.missing)
-            return text.values(text.spelling(self.spelling.otherwise(Spelling("."))), place)
+            return self._read(_hashable(series), place)
         holds = "date" if series.dtype.kind == "M" else "number"
         if holds != self.kind and series.notna().any():
             raise InputError(
@@ -95,6 +142,17 @@ class Column:
         if series.dtype.kind == "m":
             series = series.dt.total_seconds()
         return without_marks(series.to_numpy(np.float64, na_value=np.nan), self.spelling)
+
+    def _read(self, series: Any, place: Place) -> Host:
+        """A float among text is already a number, whatever decimal mark the text has."""
+        has_floats = self.kind == "number" and series.dtype == object
+        is_float = np.array([isinstance(cell, float) for cell in series] if has_floats else False)
+        cells = series.mask(is_float) if is_float.any() else series
+        text = TextColumn.of(self.kind, cells, self.spelling.missing)
+        values = text.values(text.spelling(self.spelling.otherwise(Spelling("."))), place)
+        if is_float.any():
+            values[is_float] = without_marks(series[is_float].to_numpy(float), self.spelling)
+        return values
 
     def converted(self, series: Any, place: Place) -> Any:
         """A number or date column as floats or datetimes."""
@@ -119,11 +177,13 @@ class Column:
         return result
 
     def code(self, name: str, is_exact: bool) -> int:
-        key = str if self.loose_hashes is None else levels.digest
-        for written in name, name.strip():
-            if (code := self.exact_codes.get(key(written), -1)) >= 0 or is_exact:
+        """Unless `is_exact`, case and spacing may differ. A date matches however it is written."""
+        for written in (name,) if is_exact else (name, name.strip()):
+            if (code := self.exact_codes.get(self._key(written), -1)) >= 0:
                 return code
-        return self.loose_codes.get(key(levels.loosely(name)), -1)
+        if is_exact and not dates.standard_date(fold(name)):
+            return -1
+        return self.loose_codes.get(self._key(levels.loosely(name)), -1)
 
     @cached_property
     def exact_codes(self) -> dict[str, int]:
@@ -134,6 +194,10 @@ class Column:
         keys = self.loose_hashes or list(map(levels.loosely, self.levels))
         counts = Counter(keys)
         return {key: code for code, key in enumerate(keys) if counts[key] == 1}
+
+
+def count_names(series: Any) -> Counter[str]:
+    return levels.count_names(_hashable(series))
 
 
 def as_datetimes(seconds: Host, spelling: Spelling) -> Any:

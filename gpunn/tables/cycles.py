@@ -25,6 +25,12 @@ class Cycles:
         waves = xp.round(xp.sin(self._angles(numbers)) * _ROUNDING) / _ROUNDING
         return xp.concat([numbers, waves], axis=1)
 
+    def are_partial(self, numbers: Host) -> Host:
+        """Whether these dates cover under half of each wave's period. Such a piece of a wave
+        cannot be told from a trend, and says nothing of the rest of the period."""
+        seconds = numbers[:, self.sources]
+        return np.asarray(np.fmax.reduce(seconds) - np.fmin.reduce(seconds) < self._periods / 2)
+
     def slopes(self, numbers: Host) -> Host:
         """Of each wave, by the second."""
         return np.asarray(np.cos(self._angles(numbers)) * (2 * math.pi / self._periods))

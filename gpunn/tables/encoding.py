@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.errors import GpunnWarning, InputError
+from gpunn.forking import cached_property
 from gpunn.interface import Array
 from gpunn.tables import sparse
 from gpunn.tables.columns import Column

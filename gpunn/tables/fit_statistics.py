@@ -1,15 +1,17 @@
 """Which columns get target statistics, and fitting them so that no row sees its own target."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from gpunn.backend.device import Host, to_host
 from gpunn.backend.ranks import Ranks
+from gpunn.forking import cached_property
+from gpunn.tables.anonymity import LEAST_COUNT
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import Table
-from gpunn.tables.levels import FEW_LEVELS, LEAST_COUNT
+from gpunn.tables.levels import FEW_LEVELS
 from gpunn.tables.split import FOLDS
 from gpunn.tables.statistics import LevelSums, Statistic
 from gpunn.tables.targets import Targets
@@ -61,55 +63,95 @@ class Tally:
             if place >= _MOST_NUMBERS or roughness[column] < _LEAST_ROUGHNESS:
                 del sums[column]
         stored, folded = (
-            [Statistic(c, own.inputs(out_of_fold=flag), levels[c]) for c, own in sums.items()]
+            [
+                own.statistic(column, levels[column], out_of_fold=flag)
+                for column, own in sums.items()
+            ]
             for flag in (False, True)
         )
-        training = replace(encoding, statistics=folded, folds=self._folds if sums else None)
-        return replace(encoding, statistics=stored), training
+        return self._encodings(encoding, stored, folded)
 
-    def without_own_folds(self, encoding: Encoding, targets: Targets) -> Encoding:
-        """A model's encoding, to train further on. If these rows may be the very ones that it
-        learned its statistics from, each fold's part in them is taken out again."""
-        levels = {statistic.column: statistic.values for statistic in encoding.statistics}
-        sums, folded = self._sums(encoding, levels, targets), []
-        for statistic in encoding.statistics:
-            own = sums[statistic.column]
-            change = own.inputs(out_of_fold=True) - own.inputs(out_of_fold=False)
-            sizes = statistic.inputs[0, :, -1]
-            counts = np.expm1(2 * (sizes[:-1] - sizes[-1]))
-            may_be_same = change.shape[2] == statistic.width and (own.counts > 0.8 * counts).all()
-            inputs = statistic.inputs + (change if may_be_same else np.zeros((FOLDS, 1, 1), "f4"))
-            folded.append(replace(statistic, inputs=inputs))
-        return replace(encoding, statistics=folded, folds=self._folds if sums else None)
+    def extend(
+        self, encoding: Encoding, targets: Targets, predict: Callable[[Host], Host] | None
+    ) -> tuple[Encoding, Encoding]:
+        """As `fit`, for a model that has its own statistics.
+
+        Where its errors differ from level to level, a column gets their means as further inputs.
+        `predict` gives some of its outputs for every row of the table.
+        """
+        levels = many_levels(encoding) | {own.column: own.values for own in encoding.statistics}
+        if not levels:
+            return encoding, encoding
+        outputs, y = self._picked(targets)
+        errors = y - predict(outputs)[self._rows] if predict else np.zeros_like(y)
+        (y, y_spread), (errors, error_spread) = self._standard(y), self._standard(errors)
+        codes = dict(self._codes(encoding, levels))
+        sums = {
+            column: self._level_sums(encoding, levels, column, codes[column], y) for column in codes
+        }
+        stored = list(encoding.statistics)
+        folded = [own.without_folds_of(sums[own.column]) for own in stored]
+        for column, own in codes.items():
+            is_common = (sums[column].counts >= LEAST_COUNT)[:, None]
+            of_errors = self._level_sums(encoding, levels, column, own, errors)
+            of_errors = LevelSums(of_errors.totals * is_common)
+            if not of_errors.differ_beyond_chance():
+                continue
+            for statistics, flag in (stored, False), (folded, True):
+                new = of_errors.statistic(column, levels[column], out_of_fold=flag)
+                *_, prior, unit = new.known_evidence()
+                of_targets = LevelSums(sums[column].totals * is_common)
+                evidence = of_targets.evidence(prior, unit * error_spread / y_spread)
+                # A level's size is left out, so that one with no new rows keeps its prediction.
+                statistics.append(replace(new, inputs=new.inputs[..., :-1], evidence=evidence))
+        return self._encodings(encoding, stored, folded)
+
+    def _encodings(
+        self, encoding: Encoding, stored: list[Statistic], folded: list[Statistic]
+    ) -> tuple[Encoding, Encoding]:
+        training = replace(encoding, statistics=folded, folds=self._folds if folded else None)
+        return replace(encoding, statistics=stored), training
 
     def _sums(self, encoding: Encoding, levels: Levels, targets: Targets) -> dict[int, LevelSums]:
         if not levels:
             return {}
-        rows = self._rows
-        weight = np.ones(len(rows)) if self._weight is None else self._weight[rows].astype(float)
-        y, sums = self._standard_targets(targets, weight), {}
-        for column, codes in self._codes(encoding, levels):
-            count = len(levels[column]) or len(encoding.columns[column].levels)
-            own = LevelSums.of(codes, count, self._folds[rows], FOLDS, y, weight)
-            sums[column] = LevelSums(self._ranks.sum(own.totals))
-        return sums
+        y, _ = self._standard(self._picked(targets)[1])
+        return {
+            column: self._level_sums(encoding, levels, column, codes, y)
+            for column, codes in self._codes(encoding, levels)
+        }
 
-    def _standard_targets(self, targets: Targets, weight: Host) -> Host:
-        y, total = self._y[self._rows], self._ranks.sum
+    def _level_sums(
+        self, encoding: Encoding, levels: Levels, column: int, codes: Host, y: Host
+    ) -> LevelSums:
+        count = len(levels[column]) or len(encoding.columns[column].levels)
+        own = LevelSums.of(codes, count, self._folds[self._rows], FOLDS, y, self._row_weights)
+        return LevelSums(self._ranks.sum(own.totals))
+
+    @cached_property
+    def _row_weights(self) -> Host:
+        weight = self._weight
+        return np.ones(len(self._rows)) if weight is None else weight[self._rows].astype(float)
+
+    def _picked(self, targets: Targets) -> tuple[Host, Host]:
+        """The outputs or classes that get a mean, and each row's target for them."""
+        y = self._y[self._rows]
         count = targets.width if targets.classes is None else len(targets.classes)
         if targets.task == "classification":
-            sizes = total(np.bincount(y[:, 0].astype(np.intp), weight, count))
-            y = y == np.sort(np.argsort(-sizes, kind="stable")[:_MOST_TARGETS])[int(count == 2) :]
-        else:
-            y = y[:, np.linspace(0, count - 1, min(count, _MOST_TARGETS)).astype(int)]
-        shares = weight / total(weight.sum(keepdims=True))
+            sizes = self._ranks.sum(np.bincount(y[:, 0].astype(np.intp), self._row_weights, count))
+            classes = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_TARGETS])[int(count == 2) :]
+            return classes, (y == classes).astype(float)
+        outputs = np.linspace(0, count - 1, min(count, _MOST_TARGETS)).astype(int)
+        return outputs, y[:, outputs].astype(float)
 
-        def standard(y: Host) -> Host:
-            mean = total(shares @ np.nan_to_num(y)) / np.maximum(total(shares @ (y == y)), 1e-30)
-            y = np.nan_to_num(y - mean)  # so that a missing target pulls neither way
-            return np.asarray(y / np.maximum(np.sqrt(total(shares @ (y * y))), 1e-30))
-
-        return standard(y.astype(float).clip(-_WILD, _WILD))
+    def _standard(self, y: Host) -> tuple[Host, Host]:
+        """With mean 0 and deviation 1, and the deviation that it had."""
+        total, y = self._ranks.sum, y.clip(-_WILD, _WILD)
+        shares = self._row_weights / total(self._row_weights.sum(keepdims=True))
+        mean = total(shares @ np.nan_to_num(y)) / np.maximum(total(shares @ (y == y)), 1e-30)
+        y = np.nan_to_num(y - mean)  # so that a missing target pulls neither way
+        spread = np.maximum(np.sqrt(total(shares @ (y * y))), 1e-30)
+        return y / spread, spread
 
     def _codes(self, encoding: Encoding, levels: Levels) -> Iterator[tuple[int, Host]]:
         rows, start = self._rows, 0

@@ -10,6 +10,8 @@ from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import Host, device_of, to_host
 from gpunn.backend.ranks import Ranks
 from gpunn.errors import GpunnWarning, InputError
+from gpunn.tables.anonymity import rounded_up
+from gpunn.tables.columns import count_names
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.frames import column_labels, is_frame
 from gpunn.tables.intake import Table, place, take_rows
@@ -29,9 +31,7 @@ def fit_targets(raw: RawTargets, task: Task | None, ranks: Ranks) -> Targets:
     if ranks.size == 1:
         return Targets.fit(raw, task)
     values = raw.values
-    ranks.require_same(
-        {"columns or types of y": (values.shape[1], values.dtype.kind == "U", raw.names)}
-    )
+    ranks.require_same({"columns or types of y": (values.shape[1], raw.is_text, raw.names)})
     is_categorical = any(ranks.gather(raw.is_categorical))
     every = sum(ranks.gather(len(values))) // _SHARED_TARGETS
     sample = np.concatenate(ranks.gather(values[:: max(1, every)]))
@@ -67,7 +67,7 @@ def fit_columns(
 
     encoding = Encoding.fit(sample, locate, prepares=prepares, dtype=dtype)
     if is_frame(table) and any(ranks.gather(len(picked) < len(rows))):
-        return with_levels_of(encoding, table, rows, ranks)  # a sample misses most of many
+        return with_levels_of(encoding, table, rows, ranks)  # a sample misses rare levels
     return encoding
 
 
@@ -90,7 +90,9 @@ def with_rare_flags(
         distances = xp.where(xp.isnan(distances), 0.0, xp.abs(distances))
         reach = np.maximum(reach, to_host(xp.max(distances, axis=0)))
     reach = ranks.fold(reach, np.maximum)
+    reach = rounded_up(reach, reach)
     is_lost = (scaling.factor == 0) & (reach > 0)
+    is_lost[len(encoding.numeric) :] = False  # a date's waves are no flags
     return replace(scaling, factor=np.divide(1, reach, out=scaling.factor.copy(), where=is_lost))
 
 
@@ -106,14 +108,27 @@ def _sample(table: Table, rows: Host, wanted: int, rng: np.random.Generator, ran
     return _with_a_value_of_each(table, picked, rows) if is_frame(table) else picked
 
 
-def with_levels_of(encoding: Encoding, frame: Table, rows: Host, ranks: Ranks) -> Encoding:
-    """With the levels of each column that has many counted again, in these rows."""
-    columns = list(encoding.columns)
-    for index, column in enumerate(columns):
-        if column.loose_hashes is not None:
-            counts = column.count_levels(frame.iloc[rows, index])
-            columns[index] = column.with_levels(ranks.fold(counts, _commonest))
+def with_levels_of(
+    encoding: Encoding,
+    frame: Table,
+    rows: Host,
+    ranks: Ranks,
+    *,
+    keeps_rare: bool = False,
+    only_hashed: bool = False,
+) -> Encoding:
+    """With each category's levels counted again, in these rows."""
+    columns = [
+        column.with_levels(names_in(frame, rows, index, ranks), keeps_rare=keeps_rare)
+        if column.kind == "category" and (column.one_hot is not None or not only_hashed)
+        else column
+        for index, column in enumerate(encoding.columns)
+    ]
     return replace(encoding, columns=columns)
+
+
+def names_in(frame: Table, rows: Host, column: int, ranks: Ranks) -> Counter[str]:
+    return ranks.fold(count_names(frame.iloc[rows, column]), _commonest)
 
 
 def _commonest(ours: Counter[str], theirs: Counter[str]) -> Counter[str]:

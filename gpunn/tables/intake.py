@@ -23,9 +23,13 @@ def as_table(data: Any, name: str = "X") -> Table:
     """`data` with a row per example. Nothing is copied that need not be, and nothing changed."""
     table = as_array_or_frame(data, name)
     if table.ndim != 2:
+        advice = {
+            0: "Pass a table, such as an array, a frame or a list of rows",
+            1: "Reshape it to (-1, 1) for one input, or (1, -1) for one example",
+        }.get(table.ndim, "Flatten each example, as X.reshape(len(X), -1) does")
         raise InputError(
             f"{name} must have a row per example and a column per input, but its shape is "
-            f"{table.shape}. Reshape it to (-1, 1) for one input, or (1, -1) for one example."
+            f"{table.shape}. {advice}."
         )
     if not table.shape[1]:
         raise InputError(f"{name} has no columns.")
@@ -125,12 +129,23 @@ def _converted_array(data: Any, name: str) -> Any:
     if device_of(data) != CPU:
         return data
     try:
+        # NumPy would turn a list's numbers into text, and give each cell the room of the longest.
+        if isinstance(data, list | tuple) and (cells := _with_text(data)) is not None:
+            return cells
         array = np.asarray(data)
     except ValueError as error:
         raise InputError(f"{name}'s rows must all have the same length: {error}") from None
     if not isinstance(data, list | tuple) or not array.size:
         return array
-    # NumPy would turn the numbers of a mixed list into text, and long ids into floats.
-    kind = array.dtype.kind
-    is_lossy = kind == "U" or (kind == "f" and (abs(array) > LARGEST_EXACT).any())
-    return np.array(data, dtype=object) if is_lossy else array
+    has_long_ids = array.dtype.kind == "f" and (abs(array) > LARGEST_EXACT).any()
+    return np.array(data, dtype=object) if has_long_ids else array
+
+
+def _with_text(rows: list[Any] | tuple[Any, ...]) -> Host | None:
+    """Its cells as objects, if any of them is text."""
+    if all(isinstance(row, np.ndarray) and row.dtype.kind in "biuf" for row in rows):
+        return None
+    cells = np.array(rows, dtype=object)
+    kinds = set(map(type, cells.flat))
+    is_ragged = kinds & {list, tuple, np.ndarray}
+    return cells if not is_ragged and any(issubclass(kind, str) for kind in kinds) else None

@@ -14,6 +14,8 @@ from gpunn.tables.frames import column_labels, is_frame
 from gpunn.tables.intake import as_array_or_frame, check_row_order, place
 from gpunn.tables.names import column_names
 
+_LONG_LABEL = 64  # characters
+
 
 @dataclass(frozen=True)
 class RawTargets:
@@ -56,6 +58,10 @@ class RawTargets:
         return column_names(self.source) if is_single else column_labels(self.source)
 
     @property
+    def is_text(self) -> bool:
+        return self.values.dtype.kind in "UO"
+
+    @property
     def gaps(self) -> Host:
         return np.asarray(self.values != self.values)
 
@@ -63,7 +69,7 @@ class RawTargets:
         """Raise for the first cell that `bad` marks, if there is one."""
         if bad.any():
             row, column = np.argwhere(bad)[0].tolist()
-            value = self.values[row, column].item()
+            value = self.values.item(row, column)
             raise InputError(
                 f"The target at {_place(self.source, row, column)} is {value!r}, {reason}"
             )
@@ -100,7 +106,9 @@ def _checked(values: Host, source: Any, name: str) -> Host:
         is_text = np.frompyfunc(lambda cell: isinstance(cell, str), 1, 1)(values).astype(bool)
         if is_text.any():
             refuse(~is_text, "is not text, unlike other targets. Give them all one type.")
-        elif not all(isinstance(cell, Real | np.bool_) for cell in values.flat):
+            # NumPy's own text gives every row the room of the longest.
+            return np.asarray(values, object if max(map(len, values.flat)) > _LONG_LABEL else str)
+        if not all(isinstance(cell, Real | np.bool_) for cell in values.flat):
             raise InputError(f"{name} must hold numbers, booleans or text. Convert it to one.")
         values = _with_one_dtype(values)
     if values.dtype.kind not in "biufU":

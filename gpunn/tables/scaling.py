@@ -1,14 +1,15 @@
 """Scaling of numeric inputs, in float64, on the device where they lie."""
 
 import itertools
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpunn.backend.device import CPU, Host, device_of
+from gpunn.forking import cached_property
 from gpunn.interface import Array, Namespace
+from gpunn.tables.anonymity import blurred, rounded_up
 from gpunn.tables.sentinels import find_sentinels
 
 _SQUASH = 3.0  # scaled values approach this bound smoothly
@@ -18,8 +19,9 @@ _FEWEST_BINS, _MOST_BINS = 4, 32
 _BIN_ROWS = 24
 _MOST_RAMPS = 192
 _LONG_TAIL = 8.0  # in scaled units, for the farthest of all but a few rows
+_TAIL_ENDS = [0.005, 0.995]
 _TAIL_HEIGHT = 6.0  # of the farthest row in training
-_TAIL_REACH = 2.0  # a row this many times as far gains no more
+_REACH = 2.0  # a row this many times as far out as any in training counts as no further
 _MOST_TAILS = 32
 _EDGE_DIGITS = 6  # narrower bins are only rounding
 
@@ -51,6 +53,10 @@ class _Distribution(NamedTuple):
         others = self.values != median
         distances = np.repeat(abs(self.values[others] - median), self.counts[others])
         return median, np.median(distances)
+
+    def has_long_tail(self) -> bool:
+        median, spread = self.median_and_spread()
+        return bool(abs(self.quantiles(_TAIL_ENDS) - median).max() > _LONG_TAIL * spread)
 
     def mean_and_deviation(self) -> tuple[float, float]:
         unit = max(abs(self.values).max(), 1e-300)  # in these units, no square overflows
@@ -87,10 +93,19 @@ class Scaling:
     tailed: Host = field(default_factory=_no_columns)  # the column of each tail
     reaches: Host = field(default_factory=lambda: np.zeros(0))  # of the tails, in scaled units
     squashes: bool = True
+    logged: Host = field(default_factory=_no_columns)  # the columns put on a logarithmic scale
+    limited: Host = field(default_factory=_no_columns)  # the columns that are held within bounds
+    limits: Host = field(default_factory=lambda: np.zeros(0))  # those bounds, in scaled units
 
     @classmethod
-    def fit(cls, numbers: Host, *, squashes: bool) -> "Scaling":
-        """By the median and the interquartile range; or unsquashed, by the mean and deviation."""
+    def fit(
+        cls, numbers: Host, *, squashes: bool, logs_tails: bool = False, blurs: bool = True
+    ) -> "Scaling":
+        """By the median and the interquartile range; or unsquashed, by the mean and deviation.
+
+        With `logs_tails`, which is for unsquashed columns, one with a long tail is put on a
+        logarithmic scale.
+        """
         columns, flagged, marked, sentinels = [], [], [], []
         for index, cells in enumerate(numbers.T):
             values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
@@ -100,10 +115,16 @@ class Scaling:
             is_sentinel = find_sentinels(values, counts)
             marked += [index] * int(is_sentinel.sum())
             sentinels += values[is_sentinel].tolist()
-            own = (values[~is_sentinel], counts[~is_sentinel]) if len(values) else ([0.0], [1])
-            columns.append(_Distribution(*map(np.asarray, own)))
-        measure = _Distribution.median_and_spread if squashes else _Distribution.mean_and_deviation
-        centre, spread = np.array(list(map(measure, columns)), float).reshape(-1, 2).T
+            values, counts = values[~is_sentinel], counts[~is_sentinel]
+            if not len(values):
+                values, counts = np.zeros(1), np.ones(1, int)
+            columns.append(_Distribution(blurred(values, counts) if blurs else values, counts))
+        logged = [i for i, column in enumerate(columns) if logs_tails and column.has_long_tail()]
+        measures = [
+            column.median_and_spread() if squashes or i in logged else column.mean_and_deviation()
+            for i, column in enumerate(columns)
+        ]
+        centre, spread = np.array(measures, float).reshape(-1, 2).T
         factor = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-300)
         scaled = [
             _Distribution(_scaled(column.values, centre[index], factor[index]), column.counts)
@@ -118,7 +139,21 @@ class Scaling:
             np.array(sentinels, float),
             *_tails(scaled),
             squashes,
+            np.array(logged, np.int64),
         )
+
+    def held_within(self, numbers: Host, columns: Host, times: float = _REACH) -> "Scaling":
+        """These columns go so many times as far as they do in `numbers`, or as far as before."""
+        free = replace(self, limited=_no_columns(), limits=np.zeros(0))
+        reach = times * abs(free._unsquashed(numbers, CPU)[:, columns]).max(axis=0)
+        bounds = np.zeros(len(self.centre))
+        bounds[self.limited] = self.limits
+        bounds[columns] = np.maximum(bounds[columns], rounded_up(reach, reach))
+        return replace(self, limited=np.flatnonzero(bounds), limits=bounds[bounds > 0])
+
+    def set_free(self, columns: Host) -> "Scaling":
+        stays = ~np.isin(self.limited, columns)
+        return replace(self, limited=self.limited[stays], limits=self.limits[stays])
 
     @cached_property
     def sources(self) -> Host:
@@ -133,6 +168,12 @@ class Scaling:
     @property
     def keeps_zeros(self) -> bool:
         return self.width == len(self.centre) + len(self.flagged) and not self.centre.any()
+
+    @cached_property
+    def _bounds(self) -> Host:
+        bounds = np.full(len(self.centre), _FAR)
+        bounds[self.limited] = self.limits
+        return bounds
 
     @cached_property
     def _ramp_lines(self) -> tuple[Host, Host]:
@@ -158,6 +199,8 @@ class Scaling:
     def apply_to_cells(self, cells: Host, columns: Host) -> Host:
         """If it keeps zeros, the other cells can be scaled one by one."""
         z = _scaled(cells, 0.0, self.factor[columns])
+        z = np.where(np.isin(columns, self.logged), _logged(z), z) if len(self.logged) else z
+        z = np.clip(z, -self._bounds[columns], self._bounds[columns])
         return np.asarray(_squashed(z) if self.squashes else z)
 
     def apply(self, numbers: Array, dtype: str, device: Any = None) -> Array:
@@ -181,22 +224,23 @@ class Scaling:
             more.append(_clipped(ramps, _RAMP_HEIGHT / 2, xp))
         if len(self.tailed):
             tails = columns(z, self.tailed) / put(self.reaches)
-            more.append(_clipped(tails, _TAIL_REACH, xp) * _TAIL_HEIGHT)
+            more.append(_clipped(tails, _REACH, xp) * _TAIL_HEIGHT)
         return xp.concat([scaled, *(part.astype(dtype, copy=False) for part in more)], axis=1)
 
     def slopes(self, numbers: Host) -> Host:
         """Of each input that `apply` makes, by its source."""
         z = self._unsquashed(numbers, CPU)
-        is_flat = np.isnan(numbers) | (abs(z) >= _FAR)
+        is_flat = np.isnan(numbers) | (abs(z) >= self._bounds)
         for sentinels, radii in self._sentinels_by_column:
             is_flat |= abs(numbers - sentinels) < radii
         d_z = np.where(is_flat, 0, self.factor)
+        d_z[:, self.logged] /= np.cosh(z[:, self.logged])
         d_scaled = d_z * (1 + z * z / _SQUASH**2) ** -1.5 if self.squashes else d_z
         # Training rows lie on the ramps' ends, where each side counts for half.
         offsets = _squashed(z[:, self.ramped]) - self.bins[:, None]
         after_start, after_end = np.sign(offsets.round(13))
         d_ramps = d_scaled[:, self.ramped] * self._ramp_lines[1] * (after_start - after_end) / 2
-        is_within = abs(z[:, self.tailed]) < _TAIL_REACH * self.reaches
+        is_within = abs(z[:, self.tailed]) < _REACH * self.reaches
         d_tails = d_z[:, self.tailed] * is_within * (_TAIL_HEIGHT / self.reaches)
         d_flags = np.zeros((len(z), len(self.flagged) + len(self.marked)))
         return np.concatenate([d_scaled, d_flags, d_ramps, d_tails], axis=1)
@@ -206,6 +250,10 @@ class Scaling:
         z = _scaled(numbers, put(self.centre), put(self.factor), xp)
         for sentinels, radii in self._sentinels_by_column:
             z = xp.where(xp.abs(numbers - put(sentinels)) < put(radii), 0.0, z)
+        if len(self.logged):
+            z = xp.where(put(np.isin(np.arange(len(self.centre)), self.logged)), _logged(z, xp), z)
+        if len(self.limited):
+            z = xp.minimum(xp.maximum(z, put(-self._bounds)), put(self._bounds))
         return z
 
 
@@ -213,6 +261,11 @@ class Scaling:
 def _scaled(numbers: Array, centre: Array, factor: Array, xp: Namespace = np) -> Array:
     z = (numbers - centre) * factor
     return _clipped(xp.where(xp.isnan(z), 0.0, z), _FAR, xp)
+
+
+def _logged(z: Array, xp: Namespace = np) -> Array:
+    """The inverse hyperbolic sine, which ONNX has in float32 alone."""
+    return xp.sign(z) * xp.log(xp.abs(z) + xp.sqrt(z * z + 1))
 
 
 def _squashed(z: Array, xp: Namespace = np) -> Array:
@@ -236,7 +289,7 @@ def _ramps(scaled: list[_Distribution], rows: int) -> tuple[Host, Host]:
 
 
 def _tails(scaled: list[_Distribution]) -> tuple[Host, Host]:
-    lengths = np.array([abs(column.quantiles([0.005, 0.995])).max() for column in scaled])
+    lengths = np.array([abs(column.quantiles(_TAIL_ENDS)).max() for column in scaled])
     longest = np.sort(np.argsort(-lengths, kind="stable")[:_MOST_TAILS])
     tailed = longest[lengths[longest] > _LONG_TAIL]
     return tailed, np.array([abs(scaled[column].values).max() for column in tailed], float)

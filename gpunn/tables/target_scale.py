@@ -7,6 +7,7 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.backend.ranks import Ranks
 from gpunn.network.losses import Loss, Quantile
+from gpunn.tables.anonymity import rounded_up
 from gpunn.tables.targets import Targets
 
 _SAMPLE_ROWS = 100_000  # settle the targets' median
@@ -32,7 +33,15 @@ def spans_decades(values: Host, ranks: Ranks) -> list[int]:
     return found
 
 
-def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: Ranks) -> Targets:
+def stop_at_zero(values: Host, ranks: Ranks) -> list[int]:
+    """The outputs that are never negative, and are 0 in more than one row."""
+    zeros = ranks.sum((values == 0).sum(axis=0))
+    return [int(i) for i in np.flatnonzero((lowest_of(values, ranks) >= 0) & (zeros > 1))]
+
+
+def with_scale(
+    targets: Targets, values: Host, weight: Host, loss: Loss, ranks: Ranks, *, blurs: bool
+) -> Targets:
     values = values.astype(np.float64)
     if isinstance(loss, Quantile) and len(targets.spans_decades) == targets.width:
         # Unlike a mean, a quantile is the same on a logarithmic scale, where it is easier to learn.
@@ -51,6 +60,8 @@ def with_scale(targets: Targets, values: Host, weight: Host, loss: Loss, ranks: 
     elif _is_robust(loss, targets.outputs):
         values, weight = ranks.sampled(values, weight, most=_SAMPLE_ROWS)
         centre, scale = np.transpose(list(map(_median_and_spread, values.T, weight.T)))
+        if blurs:  # a median is one row's own target
+            centre = np.where(scale > 0, rounded_up(centre * unit, scale * unit) / unit, centre)
     else:
         scale = np.sqrt(ranks.sum((weight * (values - centre) ** 2).sum(axis=0)) / total)
         scale = _pooled_along_a_curve(scale * unit) / unit

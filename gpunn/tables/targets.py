@@ -28,14 +28,15 @@ class Targets:
     centre: Host | None = None  # the network learns (y - centre) / scale
     scale: Host | None = None
     spellings: list[Spelling] = field(default_factory=list)  # of a file's target columns
-    spans_decades: list[int] = field(default_factory=list)  # these outputs are never negative
+    spans_decades: list[int] = field(default_factory=list)  # these outputs may be learned as logs
+    floored: list[int] = field(default_factory=list)  # and these are never predicted below 0
     quantiles: list[float] = field(default_factory=list)  # each has an output for every column
     knee: Host | None = None  # if set, asinh(y / knee) is learned in place of y
 
     @classmethod
     def fit(cls, raw: RawTargets, task: Task | None) -> "Targets":
         values, names = raw.values, column_names(raw.source)
-        width, is_text = values.shape[1], values.dtype.kind == "U"
+        width, is_text = values.shape[1], raw.is_text
         task = task or infer_task(raw)
         if is_text and (width > 1 or task != "classification"):
             raise InputError(
@@ -90,7 +91,7 @@ class Targets:
             values = values[:, find_columns(self.names or numbered(self.width), raw.names, "y")]
         if values.shape[1] != self.width:
             raise InputError(f"y has {values.shape[1]} columns, but the model has {self.width}.")
-        if (values.dtype.kind == "U") != (self.dtype == "str"):
+        if raw.is_text != (self.dtype == "str"):
             kinds = ("text", "numbers") if self.dtype == "str" else ("numbers", "text")
             raise InputError("The model's targets are {}, but y holds {}.".format(*kinds))
         return values
@@ -126,9 +127,9 @@ class Targets:
             amounts = amounts * device.put(self.scale) + device.put(self.centre)
         if self.knee is not None:
             amounts = (device.xp.exp(amounts) - device.xp.exp(-amounts)) * device.put(self.knee / 2)
-        if self.spans_decades:
+        if self.floored:
             floors = np.full(self.width, -np.inf, amounts.dtype)
-            floors[self.spans_decades] = 0
+            floors[self.floored] = 0
             amounts = device.xp.maximum(amounts, device.put(floors))
         return amounts
 
@@ -158,7 +159,7 @@ class Targets:
 def _check_classes(classes: Host, rows: int) -> None:
     if len(classes) < 2:
         raise InputError(
-            f"y has only one class, {classes[0].item()!r}, so there is nothing to tell apart. "
+            f"y has only one class, {classes.tolist()[0]!r}, so there is nothing to tell apart. "
             'Add rows of another, or pass task="regression" if it is an amount.'
         )
     if len(classes) > MOST_CLASSES:

@@ -11,7 +11,7 @@ from gpunn.tables.raw_targets import RawTargets
 
 Task: TypeAlias = Literal["classification", "multilabel", "regression"]
 TASKS = get_args(Task)
-_MOST_INFERRED_CLASSES = 30
+MOST_INFERRED_CLASSES = 30
 _FEWEST_COUNTS = 5  # distinct values; fewer look the same as a few imbalanced classes
 
 
@@ -19,20 +19,20 @@ def infer_task(raw: RawTargets) -> Task:
     values = raw.values
     if values.shape[1] > 1:
         return _task_of_columns(raw)
-    if values.dtype.kind == "U" and not raw.is_categorical:
+    if raw.is_text and not raw.is_categorical:
         labels = np.unique(values)
-        if len(labels) > max(_MOST_INFERRED_CLASSES, len(values) / 2):
+        if len(labels) > max(MOST_INFERRED_CLASSES, len(values) / 2):
             raise InputError(
                 f"y is text that is mostly distinct ({listed(labels[[0, -1]].tolist())}, ...). "
                 'If it holds amounts, convert them to numbers; else pass task="classification".'
             )
-    if values.dtype.kind in "Ub" or raw.is_categorical:
+    if raw.is_text or values.dtype.kind == "b" or raw.is_categorical:
         return "classification"
     if values.dtype.kind == "f" and (values % 1).any():
         return "regression"
     distinct, counts = np.unique(values, return_counts=True)
     first, last = distinct[0].item(), distinct[-1].item()
-    if len(distinct) > _MOST_INFERRED_CLASSES:
+    if len(distinct) > MOST_INFERRED_CLASSES:
         if first not in (0, 1) or last - first != len(distinct) - 1:
             return "regression"
         doubt = f"every whole number from {first:g} to {last:g}"
@@ -48,9 +48,25 @@ def infer_task(raw: RawTargets) -> Task:
     )
 
 
+def check_labels(raw: RawTargets, *, were_declared: bool) -> None:
+    """Refuse probabilities or amounts as classes. `were_declared` is for task="classification"."""
+    values = raw.values
+    if values.dtype.kind != "f" or values.shape[1] > 1 or raw.is_categorical:
+        return
+    distinct = np.unique(values)
+    are_probabilities = len(distinct) > 2 and distinct[0] >= 0 and distinct[-1] <= 1
+    hardly_repeat = 2 * len(distinct) > max(len(values), MOST_INFERRED_CLASSES)
+    if (distinct % 1).any() and (hardly_repeat or (are_probabilities and not were_declared)):
+        raise InputError(
+            f"y holds {len(distinct):,} different fractions, and each would become a class. To "
+            'learn probabilities, pass loss="binary_cross_entropy" and no task; for amounts, '
+            'pass task="regression". If they are labels, pass them as text.'
+        )
+
+
 def _task_of_columns(raw: RawTargets) -> Task:
     values = raw.values
-    if values.dtype.kind != "U" and ((values == 0) | (values == 1) | raw.gaps).all():
+    if not raw.is_text and ((values == 0) | (values == 1) | raw.gaps).all():
         ones, is_whole = (values == 1).sum(axis=1), ~raw.gaps.any(axis=1)
         is_one_hot = is_whole.any() and (ones[is_whole] == 1).all() and (ones <= 1).all()
         return "classification" if is_one_hot else "multilabel"

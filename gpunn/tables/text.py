@@ -1,17 +1,27 @@
 """A column of text: what it holds, how that is spelled, and its values."""
 
-import itertools
+import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from itertools import compress, product
 from typing import Any
 
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.tables import dates, numerals, times
-from gpunn.tables.spelling import MISSING, NO_VALUE, NO_VALUE_CELLS, Kind, Place, Spelling, fold
+from gpunn.forking import cached_property
+from gpunn.tables import dates, numerals, times, units
+from gpunn.tables.spelling import (
+    MISSING,
+    NO_VALUE,
+    NO_VALUE_CELLS,
+    Kind,
+    Place,
+    Spelling,
+    UnreadableError,
+    fold,
+)
 
 
 def guess_kind(cells: Sequence[str]) -> Kind:
@@ -33,7 +43,18 @@ def guess_kind(cells: Sequence[str]) -> Kind:
         is_most = len(fitting) >= 0.8 * len(distinct)  # as beside a common "<0.1"
         if (fills_most and (is_many or is_measured)) or (is_most and is_many and is_measured):
             return "number" if kind == "number" else "date"
-    return "category"
+    return "number" if _are_measures(filled) else "category"
+
+
+def _are_measures(filled: list[str]) -> bool:
+    """Numbers with units. A few that repeat, such as 36 months and 60 months, do well as levels."""
+    distinct = set(filled)
+    if len(distinct) <= 10 and (len(distinct) < max(3, len(filled))):
+        return False
+    measures = {text: units.split(text) for text in distinct}
+    measures = {text: own for text, own in measures.items() if numerals.is_number(own.number)}
+    fills_most = sum(text in measures for text in filled) >= 0.8 * len(filled)
+    return fills_most and units.are_of_one_kind(measures.values())
 
 
 def _are_codes(numbers: set[str]) -> bool:
@@ -66,7 +87,7 @@ class TextColumn:
         gaps = NO_VALUE_CELLS | set(filter(marks.marks_missing, cells if missing else ()))
         is_filled = np.array([cell not in gaps for cell in cells], bool)
         codes = np.where(is_filled, np.cumsum(is_filled) - 1, -1)
-        return cls(kind, list(itertools.compress(cells, is_filled.tolist())), codes)
+        return cls(kind, list(compress(cells, is_filled.tolist())), codes)
 
     @cached_property
     def evidence(self) -> Spelling:
@@ -74,15 +95,49 @@ class TextColumn:
         find = dates.date_evidence if self.kind == "date" else numerals.number_evidence
         return find(self.cells)
 
-    def spelling(self, known: Spelling) -> Spelling:
-        """The cells' own clear evidence, and `known` for what they leave open."""
-        # A zone must agree with training's, and a few two-digit years prove no century.
-        binding = Spelling(first_year=known.first_year, zoned=known.zoned)
-        spelling = binding.otherwise(self.evidence).otherwise(known)
+    def spelling(self, known: Spelling | None = None, *, is_file: bool = False) -> Spelling:
+        """With `known` from training, a cell reads the same whichever others are beside it.
+
+        The exception is a file half of whose cells prove that it is written in another way.
+        """
+        spelling = self.evidence
+        if known:
+            # A zone and a unit must agree with training's, and a few years prove no century.
+            spelling = replace(spelling, unit=None, abbreviates=None)
+            spelling = Spelling(first_year=known.first_year, zoned=known.zoned).otherwise(spelling)
+            if self._would_change_cells(known) and not (is_file and self.mostly_refute(known)):
+                spelling = known.otherwise(spelling)
+            spelling = spelling.otherwise(known)
         if self.kind == "number" and spelling.minutes_first is None:
             timed = [fold(cell) for cell in self.cells if ":" in cell]
             return replace(spelling, minutes_first=times.minutes_first_by_custom(timed))
         return spelling
+
+    def contradictions(self, known: Spelling) -> Spelling:
+        """Where the cells' own evidence is against `known`."""
+        own, other = vars(self.evidence), vars(known)
+        names = "decimal", "day_first", "minutes_first"
+        return Spelling(**{n: own[n] for n in names if other[n] not in (None, own[n])})
+
+    def mostly_refute(self, known: Spelling) -> bool:
+        as_known, as_own = self._both_readings(known)
+        return bool(2 * np.count_nonzero(np.isnan(as_known) & ~np.isnan(as_own)) >= len(as_own))
+
+    def _would_change_cells(self, known: Spelling) -> bool:
+        if self.contradictions(known) == Spelling():
+            return False
+        as_known, as_own = self._both_readings(known)
+        return bool((abs(as_known - as_own) > 0).any())
+
+    def _both_readings(self, known: Spelling) -> Host:
+        """Each cell in the known spelling, and in the cells' own; NaN where it cannot be read."""
+        read = dates.read_date if self.kind == "date" else numerals.read_number
+        spellings = known, self.contradictions(known).otherwise(known)
+        values = np.full((2, len(self.cells)), np.nan)
+        for (row, spelling), (place, cell) in product(enumerate(spellings), enumerate(self.cells)):
+            with contextlib.suppress(UnreadableError):
+                values[row, place] = read(fold(cell), spelling.otherwise(self.evidence))
+        return values
 
     def values(self, spelling: Spelling, place: Place) -> Host:
         """float64 for each row, dates in seconds, with NaN for what is missing."""

@@ -9,14 +9,16 @@ from typing import Any
 from gpunn.backend.device import CPU
 from gpunn.backend.ranks import Ranks
 from gpunn.backend.selection import select
+from gpunn.errors import DivergenceError
 from gpunn.model import Model
 from gpunn.tables.intake import as_table
 from gpunn.training import checks, signals
-from gpunn.training.checkpoint import Checkpoint, settings_of
+from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import OPTIONS, Config
 from gpunn.training.dataset import prepare
+from gpunn.training.fingerprint import settings_of
 from gpunn.training.labelled import Labelled, label
-from gpunn.training.race import choose
+from gpunn.training.race import rank
 from gpunn.training.stages import Result, run_stages
 from gpunn.training.tuning import Search
 
@@ -91,15 +93,28 @@ def fit(
         if given.device != "auto":  # a missing GPU is refused before the data is touched
             select(given.device, fallback=given.fallback)
         ranks.require_same({"values of trials": trials})
-        data, path = label(X, y, given, ranks), given.checkpoint
+        path = given.checkpoint
         checkpoint = Checkpoint(path, given, as_table(X), y, ranks, trials) if path else None
+        if checkpoint:
+            given = replace(given, resumes_format_2=checkpoint.first_format == 2)
+        data = label(X, y, given, ranks)
         if preview:
             preview(data)
-        winner = choose(given, data, checkpoint)
-        if trials:
-            return Search(winner, data, checkpoint).run(trials)
-        config = data.resolve(winner)
-        return run_stages(config, prepare(data, config), checkpoint)
+        *candidates, last_resort = rank(given, data, checkpoint)
+        for candidate in candidates:
+            try:
+                return _fit_one(candidate, data, checkpoint, trials)
+            except DivergenceError:
+                if checkpoint:
+                    checkpoint.drop_best_candidate()
+        return _fit_one(last_resort, data, checkpoint, trials)
+
+
+def _fit_one(given: Config, data: Labelled, checkpoint: Checkpoint | None, trials: int) -> Result:
+    if trials:
+        return Search(given, data, checkpoint).run(trials)
+    config = data.resolve(given)
+    return run_stages(config, prepare(data, config), checkpoint)
 
 
 def _agreed(given: Config, ranks: Ranks) -> Config:

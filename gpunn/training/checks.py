@@ -11,9 +11,28 @@ import numpy as np
 from gpunn.backend.arrays import adopt
 from gpunn.backend.device import Host, to_host
 from gpunn.errors import InputError
+from gpunn.model import Model
 from gpunn.model.fitted import Fitted
 
 Check: TypeAlias = Callable[[str, Any], Any]
+_LIKENESS = 0.8  # a typing slip is at least this like what was meant
+_SYNONYMS = {  # what other libraries call the same things
+    "lr": "learning_rate",
+    "learning_rate_init": "learning_rate",
+    "hidden_layer_sizes": "hidden",
+    "max_iter": "epochs",
+    "random_state": "seed",
+    "n_jobs": "threads",
+    "solver": "optimizer",
+    "validation_data": "validation",
+    "validation_fraction": "validation",
+    "validation_split": "validation",
+    "adamw": "adam",
+    "logistic": "sigmoid",
+    "swish": "silu",
+    "mse": "squared",
+    "squared_error": "squared",
+}
 
 
 class GivenWeights(NamedTuple):
@@ -21,11 +40,16 @@ class GivenWeights(NamedTuple):
     owner: Fitted | None  # the model that they came from, if that is known
 
 
+def is_built_in(kind: type) -> bool:
+    return kind.__module__.startswith("gpunn.")
+
+
 def one_of(choices: Collection[str]) -> Check:
     def check(name: str, value: Any) -> str:
         if isinstance(value, str) and value in choices:
             return value
-        close = difflib.get_close_matches(str(value).lower(), choices, 1)
+        spelled = str(value).lower()
+        close = difflib.get_close_matches(_SYNONYMS.get(spelled, spelled), choices, 1, _LIKENESS)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise InputError(f"Unknown {name} {value!r}.{hint} The choices are: {', '.join(choices)}.")
 
@@ -63,7 +87,7 @@ def named(table: Mapping[str, Any], protocol: type) -> Check:
     def check(name: str, value: Any) -> Any:
         if isinstance(value, str):
             value = table[one_of(table)(name, value)]
-        if isinstance(value, type) and value.__module__.startswith("gpunn"):
+        if isinstance(value, type) and is_built_in(value):
             value = value()
         if not isinstance(value, protocol) or isinstance(value, type):
             methods = " and ".join(n for n in vars(protocol) if not n.startswith("_"))
@@ -92,11 +116,23 @@ def float_type(name: str, value: Any) -> Any:
 
 
 def weights(name: str, value: Any) -> GivenWeights:
+    if isinstance(value, Mapping):
+        raise InputError(
+            f"{name} is a dict, such as a state_dict, but must be a list of (W, b) pairs with W of "
+            "shape (inputs, outputs). From PyTorch, pass (layer.weight.T, layer.bias) for each."
+        )
+    if isinstance(value, Model):
+        raise InputError(f"{name} is a whole model. Pass it as start=model.")
     try:
         pairs = [[to_host(adopt(a)).astype(np.float64) for a in layer] for layer in value]
         layers = [(matrix, bias) for matrix, bias in pairs]
     except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must be a list of (W, b) pairs of arrays: {error}") from None
+        raise InputError(
+            f"{name} must be a list of (W, b) pairs of arrays to start from ({error}). To weigh "
+            "rows, pass sample_weight."
+        ) from None
+    if not layers or any(matrix.ndim != 2 for matrix, _ in layers):
+        raise InputError(f"{name} must have a matrix W of shape (inputs, outputs) for each layer.")
     if not all(np.isfinite(array).all() for layer in layers for array in layer):
         raise InputError(f"{name} must all be finite numbers.")
     return GivenWeights(layers, getattr(value, "fitted", None))

@@ -10,6 +10,7 @@ from gpunn.model import Model
 from gpunn.model.fitted import Fitted
 from gpunn.network import losses
 from gpunn.network.activations import ACTIVATIONS, Activation
+from gpunn.network.links import LINKS
 from gpunn.network.losses import LOSSES, Loss
 from gpunn.network.optimizers import OPTIMIZERS, Optimizer
 from gpunn.network.schedules import SCHEDULES, Schedule
@@ -36,6 +37,12 @@ class Option(NamedTuple):
 
 def _option(*details: Any, default: Any = None, **more: Any) -> Any:
     return field(default=default, metadata={"option": Option(*details, **more)})
+
+
+def _loss(name: str, value: Any) -> Any:
+    loss = named(LOSSES, Loss)(name, value)
+    one_of(LINKS)(f"link of {type(loss).__name__}:", loss.link)
+    return loss
 
 
 def _metric(name: str, value: Any) -> Any:
@@ -73,7 +80,7 @@ class Config:
     )
     hidden: tuple[int, ...] = _option("The width of each hidden layer.", checks.widths, str)
     activation: Activation = _option("Such as relu or gelu.", named(ACTIVATIONS, Activation), str)
-    loss: Loss = _option("Such as squared, huber or poisson.", named(LOSSES, Loss), str)
+    loss: Loss = _option("Such as squared, huber or poisson.", _loss, str)
     optimizer: Optimizer = _option(
         "adam, sgd, momentum or nesterov.", named(OPTIMIZERS, Optimizer), str
     )
@@ -164,6 +171,7 @@ class Config:
     encodes: bool = False  # inputs are encoded and scaled, and so are regression targets
     squashes_inputs: bool = False  # and adds what helps with sharp steps: ramps and the like
     layout: Mapping[str, Any] = field(default_factory=dict)  # for `perceptron`
+    rescales_inputs: bool = False  # to 0..1 while training; the first layer then takes that in
     squashes_outputs: bool = False  # squared error is taken after a sigmoid
     shares_two_classes: bool = False  # in one output
     sums_loss: bool = False
@@ -175,8 +183,11 @@ class Config:
     last_epoch: int | None = None  # to stop at, if before the schedule's end
     title: str = "Training"  # of the progress bar
     stalls: bool = False  # a run ends once a whole cycle of the schedule has brought no gain
+    least_epochs: int = 0  # before that is judged, since a network may be slow to start learning
     rival_decay: float = 0.0  # of a second member on the same rows; one that does worse is dropped
     may_diverge: bool = False  # a member that blows up ends nothing, as it is only a trial
+    # A checkpoint holds no encoding, so a run that 0.2.0 began must go on with 0.2.0's inputs.
+    resumes_format_2: bool = False
     pilot_share: float = 0.3  # of the epochs, for its pilot in a race
     race_margin: float = 1.0  # the most that its pilot's loss may be of another's, to oust it
 

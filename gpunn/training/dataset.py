@@ -1,21 +1,24 @@
 """A job's data as its recipe wants it: encoded and scaled, with some rows held out."""
 
+import functools
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpunn.backend.device import Host, device_of
+from gpunn.backend.device import CPU, Host, device_of, to_host
 from gpunn.backend.ranks import Ranks
-from gpunn.tables import sparse
+from gpunn.model.fitted import Fitted
+from gpunn.model.prediction import map_outputs
+from gpunn.network.links import predictions
 from gpunn.tables.encoding import Encoding
-from gpunn.tables.fit_statistics import Levels, Tally, many_levels, repeating_numbers
-from gpunn.tables.fitting import sample_numbers, with_rare_flags
+from gpunn.tables.fit_statistics import Tally
 from gpunn.tables.intake import Table
 from gpunn.tables.scaling import Scaling
 from gpunn.tables.split import Split, split_groups, split_rows
 from gpunn.tables.target_scale import with_scale
 from gpunn.tables.targets import Targets
 from gpunn.training.config import Config
+from gpunn.training.input_scaling import extended, scaled, to_unit_range
 from gpunn.training.labelled import Labelled, Pair
 
 
@@ -39,6 +42,7 @@ class Dataset:
     encoding: Encoding  # for new rows
     targets: Targets
     ranks: Ranks
+    rescaling: Scaling | None = None  # of the examples, which the model's first layer must take in
 
     @property
     def has_gaps(self) -> bool:
@@ -65,17 +69,25 @@ def prepare(data: Labelled, config: Config) -> Dataset:
     is_new = config.encodes and not config.origin
     if is_new and targets.task == "regression" and config.loss.link != "sigmoid":
         counts = np.ones(len(learned)) if data.weight is None else data.weight[learned]
-        targets = with_scale(targets, data.raw.values[learned], counts, config.loss, ranks)
+        values, blurs = data.raw.values[learned], not config.resumes_format_2
+        targets = with_scale(targets, values, counts, config.loss, ranks, blurs=blurs)
     y = targets.encode(data.raw, config.dtype)
 
     folds = np.zeros(table.shape[0], np.int8)
     folds[kept] = split.folds
-    tally = Tally(table, y, data.weight, kept, folds, ranks)
+    tally, rescaling = Tally(table, y, data.weight, kept, folds, ranks), None
     with device_of(table).current():
         if is_new:
-            encoding, folded = tally.fit(*_scaled(data, learned, config), targets)
+            encoding, folded = tally.fit(*scaled(data, learned, config), targets)
+        elif config.origin and config.resumes_format_2:
+            encoding, folded = tally.extend(data.encoding, targets, None)
+        elif config.origin and data.encoding.scaling:
+            predict = functools.partial(_predicted, config.origin, table)
+            encoding, folded = tally.extend(extended(data, learned, config), targets, predict)
         else:
-            encoding, folded = data.encoding, tally.without_own_folds(data.encoding, targets)
+            encoding = data.encoding
+            rescaling = to_unit_range(data) if config.rescales_inputs else None
+            folded = replace(encoding, scaling=rescaling)
 
     def examples(rows: Labelled | Pair, encoding: Encoding, y: Host) -> Examples:
         weight = None if rows.weight is None else rows.weight.astype(config.dtype)
@@ -84,9 +96,14 @@ def prepare(data: Labelled, config: Config) -> Dataset:
 
     pair = None
     if data.pair:
-        pair = examples(data.pair, encoding, targets.encode(data.pair.raw, config.dtype))
+        pair = examples(
+            data.pair,
+            folded if rescaling else encoding,
+            targets.encode(data.pair.raw, config.dtype),
+        )
         held = [np.arange(len(pair.y), dtype=np.int32)] * config.members
-    return Dataset(examples(data, folded, y), training, held, pair, encoding, targets, ranks)
+    own = examples(data, folded, y)
+    return Dataset(own, training, held, pair, encoding, targets, ranks, rescaling)
 
 
 def _split(data: Labelled, config: Config) -> Split:
@@ -99,17 +116,11 @@ def _split(data: Labelled, config: Config) -> Split:
     return split_rows(len(data.kept), labels, *sizes, rng)
 
 
-def _scaled(data: Labelled, rows: Host, config: Config) -> tuple[Encoding, Levels]:
-    """The encoding with its scaling, and the columns that may get target statistics."""
-    encoding, table, ranks = data.encoding, data.table, data.ranks
-    rng, count = np.random.default_rng([config.seed, ranks.rank]), sum(ranks.gather(len(rows)))
-    if data.sparse_inputs:
-        encoding.check(table)
-        scaling = sparse.fit_scaling(table, rows, ranks, squashes=config.squashes_inputs)
-        return replace(encoding, scaling=scaling), {}
-    sample = sample_numbers(encoding, table, rows, rng, ranks)
-    scaling = Scaling.fit(sample, squashes=config.squashes_inputs)
-    if len(sample) < count and not scaling.factor.all():
-        scaling = with_rare_flags(scaling, encoding, table, rows, ranks)
-    numbers = repeating_numbers(encoding, sample, count) if config.squashes_inputs else {}
-    return replace(encoding, scaling=scaling), many_levels(encoding) | numbers
+def _predicted(model: Fitted, table: Table, outputs: Host) -> Host:
+    """Some of a model's outputs for every row: probabilities, or numbers in the network's units."""
+
+    def mean(x: Host, each: Host) -> Host:
+        ending = model.link, model.targets.task, CPU.xp
+        return np.asarray(np.mean([predictions(to_host(z), *ending)[:, outputs] for z in each], 0))
+
+    return to_host(map_outputs(model.network, model.parameters, model.encoding, table, CPU, mean))

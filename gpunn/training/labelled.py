@@ -12,13 +12,15 @@ from gpunn.errors import InputError
 from gpunn.network.losses import Loss
 from gpunn.tables import weights
 from gpunn.tables.encoding import Encoding
+from gpunn.tables.extension import with_new_columns_and_levels
 from gpunn.tables.fitting import check_usable, fit_columns, fit_targets, with_levels_of
 from gpunn.tables.intake import Table, as_table, is_mapped, take_rows
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.repeats import Repeats, keys_of_groups
 from gpunn.tables.sparse import is_mostly_zeros
-from gpunn.tables.target_scale import lowest_of, spans_decades
+from gpunn.tables.target_scale import lowest_of, spans_decades, stop_at_zero
 from gpunn.tables.targets import Targets
+from gpunn.tables.tasks import check_labels
 from gpunn.training.config import Config
 from gpunn.training.resolve import quantiles_of, resolve
 
@@ -53,6 +55,14 @@ class Labelled:
         return sum(self.ranks.gather(len(self.kept)))
 
     @property
+    def can_hold_out(self) -> bool:
+        """Not if all rows are in one group."""
+        if self.pair or self.groups is None:
+            return True
+        extremes = self.ranks.gather({int(self.groups.min()), int(self.groups.max())})
+        return len(set().union(*extremes)) > 1
+
+    @property
     def labels(self) -> Host | None:
         return _labels(self.raw, self.targets)
 
@@ -85,6 +95,8 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
     if origin:
         targets = origin.targets
     else:
+        if given.implied_task == "classification":
+            check_labels(raw, were_declared=bool(given.task))
         targets = fit_targets(raw, given.implied_task, ranks)
         targets = replace(targets, quantiles=quantiles_of(given.loss))
     labels = _labels(raw, targets)
@@ -103,14 +115,19 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
     sparse_inputs = table.shape[1] if is_mostly_zeros(table, ranks) else 0
     config = resolve(given, targets, sum(ranks.gather(len(kept))), sparse_inputs)
     others = targets.names or ()
+    rng = np.random.default_rng([config.seed, ranks.rank])
     with device_of(table).current():
         if origin:
             encoding = replace(origin.encoding, dtype=config.dtype)
+            table = encoding.select(table, others=others)
+            if not config.resumes_format_2:
+                encoding = with_new_columns_and_levels(encoding, table, kept, rng, ranks)
         else:
-            rng = np.random.default_rng([config.seed, ranks.rank])
             encoding = fit_columns(
                 table, kept, rng, ranks, prepares=config.encodes, dtype=config.dtype
             )
+            if config.resumes_format_2:
+                encoding = with_levels_of(encoding, table, kept, ranks, keeps_rare=True)
     table = encoding.select(table, others=others)
     if origin:
         encoding.warn_of_unseen(table)
@@ -118,13 +135,13 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
     if targets.task == "regression":
         for own in [raw, pair.raw] if pair else [raw]:
             _check_range(own, config.loss)
-        if config.encodes and not origin:
-            targets = replace(targets, spans_decades=spans_decades(raw.values[kept], ranks))
-        elif targets.spans_decades:
+        if origin:
             lowest = lowest_of(targets.aligned(raw), ranks)
-            targets = replace(
-                targets, spans_decades=[i for i in targets.spans_decades if lowest[i] >= 0]
-            )
+            targets = replace(targets, floored=[i for i in targets.floored if lowest[i] >= 0])
+        elif config.encodes:
+            wide = spans_decades(raw.values[kept], ranks)
+            floored = sorted({*wide, *stop_at_zero(raw.values[kept], ranks)})
+            targets = replace(targets, spans_decades=wide, floored=floored)
     scaled = combined if config.sums_loss else relative
     data = Labelled(table, raw, scaled, kept, groups, pair, encoding, targets, ranks, sparse_inputs)
     if groups is None and (config.encodes or (config.validation and not pair)):
@@ -156,7 +173,9 @@ def _with_repeats_found(data: Labelled, row_weight: Host | None, config: Config)
         return data
     if config.origin:
         return data
-    return replace(data, encoding=with_levels_of(data.encoding, data.table, distinct, ranks))
+    # Among many levels, copies of one row would make its id seem common.
+    again = with_levels_of(data.encoding, data.table, distinct, ranks, only_hashed=True)
+    return replace(data, encoding=again)
 
 
 def _labels(raw: RawTargets, targets: Targets) -> Host | None:

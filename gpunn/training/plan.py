@@ -14,9 +14,11 @@ from gpunn.network.epoch import AVERAGE, EpochEnd
 from gpunn.network.losses import SkippingGaps
 from gpunn.network.network import perceptron
 from gpunn.network.step import TrainingStep
+from gpunn.training.checks import is_built_in
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
 from gpunn.training.order import Batches
+from gpunn.training.own_parts import check_parts
 from gpunn.training.source import Source
 
 
@@ -25,10 +27,11 @@ class Plan:
         self.config, self.data, ranks = config, data, data.ranks
         sizes = data.encoding.width, *config.hidden, config.outputs
         self.network = (
-            config.start.fitted.network
+            config.start.fitted.network.with_inputs(sizes[0])
             if config.start
             else perceptron(sizes, config.activation, **config.layout)
         )
+        check_parts(config, data)
         self.batches = batches = Batches.of(max(map(len, data.training)), config.batch_size, ranks)
         self.validates = any(ranks.gather(len(data.held[0])))
         self.judged = AVERAGE if config.averaging < 1 else ""
@@ -57,7 +60,7 @@ class Plan:
         parameters = {p.name: variables[p.name] for p in self.network.parameters}
         ending = EpochEnd(self.network, self.step.loss, data.targets.task, self.judged)
         parts = self.network.activation, config.loss, config.optimizer  # a user's own may change
-        are_ours = all(type(part).__module__.startswith("gpunn") for part in parts if part)
+        are_ours = all(is_built_in(type(part)) for part in parts if part)
         job = Job(
             self.step,
             parameters,

@@ -12,6 +12,7 @@ from gpunn.tables.tasks import Task
 
 Values = dict[str, Any]
 _MOST_HELD = 50_000
+_IRIS_ROWS, _CLASSIC_MEAN_RATE = 150, 15.0
 _VAST = 2_000_000  # rows; with more, each member's own row order takes too much memory
 _MANY_SPARSE_INPUTS, _SPARSE_WEIGHTS, _SPARSE_EPOCHS = 2000, 2**20, 30
 
@@ -41,12 +42,14 @@ def classic(task: Task, rows: int) -> Values:
         "activation": Sigmoid(),
         "layout": {"starts": ("uniform", "uniform")},
         "optimizer": SGD(),
-        "learning_rate": 0.3,
+        # The loss is a sum, so with more rows than it was published for, steps would overshoot.
+        "learning_rate": 0.3 if rows <= _IRIS_ROWS else _CLASSIC_MEAN_RATE / rows,
         "epochs": 5000,
         "batch_size": rows,
         "shares_two_classes": False,
         "squashes_outputs": True,
         "sums_loss": True,
+        "rescales_inputs": True,
     }
 
 
@@ -88,7 +91,7 @@ def smooth(task: Task, rows: int) -> Values:
 def linear(task: Task, rows: int) -> Values:
     return _for_tables(task, rows) | {
         "hidden": (),
-        "layout": {"starts": ("zero", "zero")},
+        "layout": {"starts": ("glorot", "zero")},
         "learning_rate": 0.02,
         "pilot_share": 0.25,
         "race_margin": 0.98,
@@ -125,6 +128,7 @@ def _for_tables(task: Task, rows: int) -> Values:
         "encodes": True,
         "calibrates": True,
         "stalls": True,
+        "least_epochs": round(_epochs(rows) / 5),  # where its second cycle ends
     }
 
 

@@ -10,11 +10,13 @@ from gpunn.network import losses
 from gpunn.network.losses import Loss
 from gpunn.network.schedules import Cosine, Cyclic
 from gpunn.tables.targets import Targets
+from gpunn.training.checks import GivenWeights
 from gpunn.training.config import METRICS, OPTIONS, Config
 from gpunn.training.recipes import RACED, RECIPES, Values, for_sparse
 
 _FINE_TUNING_RATE = 0.3  # of the recipe's own
 _REHEARSAL_SHARE = 0.2  # held out by a run that only finds the best epoch
+_ROWS_TO_HOLD_OUT = 20  # of fewer, each row teaches what no other can, as in a truth table
 _ROWS_TO_RECALIBRATE = 500  # fewer would only spoil the temperature that a model has
 
 
@@ -23,11 +25,19 @@ def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> C
     if given.recipe == "auto":
         del chosen["recipe"]
     inherited = _inherited(given.start.fitted, chosen) if given.start else {}
+    if given.weights and not (given.start or given.resumes_format_2):
+        inherited = _implied_by(given.weights, chosen)
     recipe = inherited.get("recipe") or chosen.get("recipe", RACED[0])
     usual: Values = RECIPES[recipe](task, rows) | {"recipe": recipe}
     usual |= for_sparse(usual, rows, sparse_inputs)
     if given.hidden is not None or given.weights:  # whoever shapes a network wants that one
         usual["members"] = 1
+    if rows < _ROWS_TO_HOLD_OUT and given.metric == "loss" and not given.resumes_format_2:
+        usual |= {"validation": 0.0, "refits": False}
+    if given.resumes_format_2 and recipe == "classic":
+        usual |= {"learning_rate": 0.3, "rescales_inputs": False}
+    if given.weights and not given.weights.owner:  # they were made for the numbers as given
+        usual["rescales_inputs"] = False
     if isinstance(given.loss or inherited.get("loss"), losses.Quantile):
         usual["dropout"] = 0.0  # its noise would be learned as the target's own
     if given.start:
@@ -45,6 +55,7 @@ def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> C
     refits = config.refits and config.members == 1 and is_open
     return replace(
         config,
+        resumes_format_2=given.resumes_format_2,
         rival_decay=rival,
         loss=loss,
         outputs=outputs,
@@ -79,6 +90,19 @@ def _inherited(model: Fitted, chosen: Values) -> Values:
     if "weights" in chosen or not (model.loss or "loss" in chosen):
         raise InputError("With start, pass no weights; and if its loss was your own, pass that.")
     return {"members": 1, "loss": model.loss, "dtype": model.encoding.dtype} | fixed
+
+
+def _implied_by(weights: GivenWeights, chosen: Values) -> Values:
+    """Their widths, and with a model's own, all else that makes them the same function."""
+    values: Values = {"hidden": tuple(matrix.shape[1] for matrix, _ in weights.layers[:-1])}
+    if owner := weights.owner:
+        values |= {
+            "recipe": chosen.get("recipe", owner.recipe),
+            "activation": owner.network.activation,
+            "loss": owner.loss,
+            "dtype": owner.encoding.dtype,
+        }
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _check(config: Config, given: Config) -> None:

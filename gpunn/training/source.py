@@ -94,6 +94,9 @@ class Source:
                 z = to_host(forward(x)[0])
             yield z, part
 
+    def all_outputs(self, network: Network, parameters: dict[str, Host], rows: Host) -> Host:
+        return np.concatenate([z for z, _ in self.outputs(network, parameters, rows)])
+
     def weights(self, rows: Host | slice) -> Host:
         if self.weight is None:
             return np.ones((len(self.y[rows]), 1), self.y.dtype)

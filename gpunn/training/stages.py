@@ -1,5 +1,7 @@
 """Running the trainer as `train` does: with a callback, a checkpoint and an ear for signals."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from itertools import compress
@@ -7,14 +9,17 @@ from itertools import compress
 import numpy as np
 
 from gpunn.backend.device import Host
+from gpunn.forking import cached_property
 from gpunn.model import Model
 from gpunn.training import signals
+from gpunn.training.baseline import warn_if_useless
 from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
 from gpunn.training.held_out import calibrated
 from gpunn.training.state import TrainState
 from gpunn.training.trainer import Trainer
+from gpunn.training.trends import with_idle_dates_held
 
 _CLOSE = 0.1  # of the best rival's score; one further off would only spoil their average
 
@@ -31,11 +36,11 @@ class Epoch:
     loss: float
     validation_loss: float | None
     learning_rate: float
-    _model: Callable[[], Model] = field(repr=False)
+    _copy_weights: Callable[[], Callable[[], Model]] = field(repr=False)
 
-    @property
+    @cached_property
     def model(self) -> Model:
-        return self._model()
+        return self._copy_weights()()
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,9 @@ def run_stages(config: Config, data: Dataset, checkpoint: Checkpoint | None) -> 
         close = list(compress(model.fitted.members, scores - scores.min() <= _CLOSE * abs(scores)))
         model = Model(replace(model.fitted, members=close), model.device)
     try:
+        model = Model(with_idle_dates_held(model.fitted, trainer), model.device)
         model = Model(calibrated(model.fitted, trainer), model.device)
+        encoding = model.fitted.encoding
         held_out, intervals = _held_out(model, data) if holds_out else [], model.fitted.intervals
         if refits:  # on every row, for as long as was best, and with the same calibration
             config = replace(config, last_epoch=max(1, model.best_epoch))
@@ -63,10 +70,12 @@ def run_stages(config: Config, data: Dataset, checkpoint: Checkpoint | None) -> 
             trainer = Trainer(config, data.with_none_held(), saved_state(checkpoint, "refit"))
             trainer.state.temperature = temperature
             model = finish(trainer, checkpoint, "refit")
+        warn_if_useless(model.fitted, trainer)
     except BaseException as error:
         error.model = model  # type: ignore[attr-defined]
         raise
-    return Result(Model(replace(model.fitted, intervals=intervals), model.device), held_out)
+    fitted = replace(model.fitted, encoding=encoding, intervals=intervals)
+    return Result(Model(fitted, model.device), held_out)
 
 
 def saved_state(checkpoint: Checkpoint | None, stage: str) -> TrainState | None:
@@ -101,12 +110,17 @@ def finish(
     def after_epoch() -> bool:
         nonlocal is_stopping
         loss, held_out, rate = map(trainer.latest, ("loss", "validation_loss", "learning_rate"))
-        epoch = Epoch(trainer.state.epoch, loss or 0.0, held_out, rate or 0.0, trainer.model)
+        copy_weights = functools.cache(trainer.model_for_later)
+        epoch = Epoch(trainer.state.epoch, loss or 0.0, held_out, rate or 0.0, copy_weights)
+        kept = weakref.ref(epoch)
         try:
             is_stopping = any(ranks.gather(bool(config.callback and config.callback(epoch))))
         except BaseException:
             save()
             raise
+        del epoch
+        if kept():  # copying is slow, so it is done only for an epoch that may yet be asked
+            copy_weights()
         return is_stopping
 
     def after_steps() -> None:

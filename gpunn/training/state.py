@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -9,10 +10,13 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.engines.base import Stacked
 from gpunn.errors import InputError
+from gpunn.interface import Arrays
 from gpunn.network.epoch import AVERAGE, BEST, FORMER_BEST, TEMPERATURES
 from gpunn.network.network import Network
 from gpunn.network.step import TrainingStep
+from gpunn.tables.extension import old_inputs
 from gpunn.training.config import Config
+from gpunn.training.dataset import Dataset
 from gpunn.training.order import generator
 
 PER_MEMBER = "learning_rate", "weight_decay", "dropout", "input_penalty"
@@ -40,9 +44,9 @@ class TrainState:
     has_stalled: bool = False
 
     @classmethod
-    def start(cls, config: Config, step: TrainingStep) -> "TrainState":
+    def start(cls, config: Config, step: TrainingStep, data: Dataset) -> "TrainState":
         count = config.members
-        each = [_first_parameters(config, step.network, member) for member in range(count)]
+        each = [_first_parameters(config, step.network, data, member) for member in range(count)]
         parameters = {n: np.stack([own[n] for own in each], dtype=config.dtype) for n in each[0]}
         copies = ["", BEST, FORMER_BEST] + [AVERAGE] * (config.averaging < 1)
         variables = {
@@ -86,21 +90,41 @@ class TrainState:
         return is_best
 
 
-def _first_parameters(config: Config, network: Network, member: int) -> dict[str, Host]:
-    if config.start:
-        members = config.start.fitted.members
-        return members[member % len(members)].parameters
-    given = {}
-    if config.weights:
-        found = [(matrix.shape, bias.shape) for matrix, bias in config.weights.layers]
-        wanted = [((layer.inputs, layer.outputs), (layer.outputs,)) for layer in network.dense]
-        if found != wanted:
-            raise InputError(f"weights have shapes {found}, but this network needs {wanted}.")
-        given = network.named(config.weights.layers)
+def _first_parameters(config: Config, network: Network, data: Dataset, member: int) -> Arrays:
     rng = generator(config.seed, "start", member)
-    return {
+    given = _given_parameters(config, network, data, member)
+    parameters = {
         p.name: given[p.name]
         if p.name in given
         else np.broadcast_to(p.start(rng, p.shape), p.shape)
         for p in network.parameters
+    }
+    if given and (rescaling := data.rescaling):  # they act on the user's numbers, so that is undone
+        centre, factor = rescaling.centre, rescaling.factor
+        return network.preceded_by(parameters, -centre * factor, 1 / factor)
+    return parameters
+
+
+def _given_parameters(config: Config, network: Network, data: Dataset, member: int) -> Arrays:
+    """Those of `start` or `weights`. An input that their model lacked has no effect at first."""
+    origin = config.origin
+    if config.start:
+        members = config.start.fitted.members
+        given = members[member % len(members)].parameters
+    elif config.weights:
+        sizes = (origin.encoding if origin else data.encoding).width, *network.sizes[1:]
+        found = [(matrix.shape, bias.shape) for matrix, bias in config.weights.layers]
+        wanted = [(shape, shape[1:]) for shape in pairwise(sizes)]
+        if found != wanted:
+            raise InputError(f"weights have shapes {found}, but this network needs {wanted}.")
+        given = network.named(config.weights.layers)
+    else:
+        return {}
+    if origin is None or origin.encoding.scaling is None:
+        return given
+    places, first = old_inputs(origin.encoding, data.encoding), network.dense[0].weights
+    by_input = {name: blank for name, blank in ((first, 0), ("scale", 1)) if name in given}
+    return given | {
+        name: np.where(places[:, None] >= 0, given[name][places], blank)
+        for name, blank in by_input.items()
     }

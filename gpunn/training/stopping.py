@@ -9,13 +9,13 @@ _LEAST_GAIN = 0.002  # of the score, in a cycle
 _CLEARLY_WORSE, _EPOCHS_IN_A_ROW = 0.015, 3
 
 
-def has_stalled(histories: list[History], schedule: Cyclic, epochs: int) -> bool:
+def has_stalled(histories: list[History], schedule: Cyclic, epochs: int, least_epochs: int) -> bool:
     """Members are judged together, since one's few held-out rows are a noisy guide."""
     name = "validation_metric" if "validation_metric" in histories[0] else "validation_loss"
     scores, losses = (np.mean([own[n] for own in histories], axis=0) for n in (name, "loss"))
     done, best = len(scores), int(scores.argmin()) + 1
     ends = sorted({max(1, round(end * epochs)) for end in schedule.ends()})
-    if done in ends[1:]:
+    if done in ends[1:] and done >= least_epochs:
         before = scores[: ends[ends.index(done) - 1]].min()
         if scores.min() > before - _LEAST_GAIN * abs(before):
             return True

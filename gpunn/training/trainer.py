@@ -9,7 +9,7 @@ import numpy as np
 
 from gpunn.backend.device import Host
 from gpunn.engines.base import Stacked
-from gpunn.errors import DivergenceError
+from gpunn.errors import DivergenceError, InputError
 from gpunn.model import Model
 from gpunn.model.fitted import Fitted, Member
 from gpunn.network.dropout import step_keys
@@ -20,8 +20,10 @@ from gpunn.training.dataset import Dataset
 from gpunn.training.divergence import DivergenceWatch, all_finite
 from gpunn.training.feed import Feed, Span
 from gpunn.training.order import RowOrder, generator
+from gpunn.training.own_parts import schedule_factors
 from gpunn.training.plan import Plan
 from gpunn.training.progress import Progress
+from gpunn.training.source import Source
 from gpunn.training.state import TrainState
 from gpunn.training.stopping import has_stalled
 from gpunn.training.validation import Validation
@@ -35,7 +37,16 @@ class Trainer:
         self.config, self.data, self.plan = config, data, Plan(config, data)
         plan, members = self.plan, range(config.members)
         with plan.device.current():
-            first = TrainState.start(config, plan.step)
+            first = TrainState.start(config, plan.step, data)
+            if state and any(
+                state.variables[n].shape != a.shape
+                for n, a in first.variables.items()
+                if n in state.variables
+            ):
+                raise InputError(
+                    "This checkpoint was made by an earlier gpunn, which read these columns as "
+                    "other inputs. Finish the run with that release, or name another file."
+                )
             self.state, self._start = state or first, first.variables
             self.engine, self._steps_per_call = plan.start_engine(self.state.variables)
             self.validation = Validation(plan, self.engine) if plan.validates else None
@@ -71,10 +82,9 @@ class Trainer:
                     self.state.temperature = self.validation.calibrate()
             return self.model()
         except DivergenceError as error:
+            rate = np.max(self.config.learning_rate)
             advice = "" if self.config.encodes else ", or scale the inputs and targets"
-            error.args = (
-                f"{error} Lower learning_rate, now {np.max(self.config.learning_rate):g}{advice}.",
-            )
+            error.args = (f"{error} Pass a learning_rate below {rate:g}{advice}.",)
             error.model = self.model(self._salvaged())
             raise
         except BaseException as error:
@@ -110,13 +120,36 @@ class Trainer:
 
     def model(self, members: list[Member] | None = None) -> Model:
         """What stopping now would give."""
+        return self.model_for_later(members)()
+
+    def model_for_later(self, members: list[Member] | None = None) -> Callable[[], Model]:
+        """The weights are copied now. Histories only grow, so they are cut when asked for."""
         config, data, network = self.config, self.data, self.plan.network
-        tempered = [
-            replace(member, parameters=network.tempered(member.parameters, float(temperature)))
-            for member, temperature in zip(members or self.kept(), self.state.temperature)
-        ]
+        members, epochs = members or self.kept(), self.state.epoch
+        temperatures = self.state.temperature.tolist()
         settings = config.loss.link, config.loss, data.encoding, data.targets, config.recipe
-        return Model(Fitted(network, tempered, *settings, self.engine.name), self.plan.device)
+        engine, device, rescaling = self.engine.name, self.plan.device, data.rescaling
+
+        def finished(member: Member, temperature: float) -> Member:
+            parameters = network.tempered(member.parameters, temperature)
+            if rescaling:
+                parameters = network.preceded_by(parameters, rescaling.centre, rescaling.factor)
+            history = {name: values[:epochs] for name, values in member.history.items()}
+            return Member(parameters, history, member.epoch)
+
+        def model() -> Model:
+            each = list(map(finished, members, temperatures))
+            return Model(Fitted(network, each, *settings, engine), device)
+
+        return model
+
+    def source_for_model(self, *, held_out: bool) -> Source:
+        """The training or validation rows, as the finished model takes them."""
+        data = self.data
+        if data.rescaling:
+            examples = data.pair if held_out and data.pair else data.examples
+            return Source(replace(examples, encoding=data.encoding), self.plan.device)
+        return self.validation.source if held_out and self.validation else self.plan.source
 
     def kept(self) -> list[Member]:
         """The best on held-out rows; with none, the latest, unless it is spoiled or was left."""
@@ -184,13 +217,15 @@ class Trainer:
         is_best = state.record(columns, scores, self.is_going)
         state.temperature = np.where(is_best, temperature, state.temperature)
         if self.validation and isinstance(config.schedule, Cyclic) and not config.patience:
-            state.has_stalled = has_stalled(state.history, config.schedule, config.epochs)
+            state.has_stalled = has_stalled(
+                state.history, config.schedule, config.epochs, config.least_epochs
+            )
         if is_best.any():
             engine.update("keep_best", is_best)
 
     def _factors(self, steps: Host) -> Host:
         t = steps / (self.config.epochs * self.plan.batches.steps)
-        return np.asarray(self.config.schedule.factor(t, np))
+        return schedule_factors(self.config.schedule, t)
 
     def _members(
         self, copy: str, epochs: Host | int, variables: Stacked | None = None
@@ -201,7 +236,7 @@ class Trainer:
         return [
             Member(
                 {name: stacked[copy + name][member] for name in names},
-                {name: list(values) for name, values in history.items()},
+                history,
                 int(np.broadcast_to(epochs, self.config.members)[member]),
             )
             for member, history in enumerate(self.state.history)

@@ -104,8 +104,7 @@ class Validation:
 
     def outputs(self, parameters: dict[str, Host], rows: Host) -> tuple[Host, Host, Host]:
         """One member's raw outputs for some held-out rows, with their targets and weights."""
-        chunks = self.source.outputs(self._plan.network, parameters, rows)
-        z = np.concatenate([z for z, _ in chunks])
+        z = self.source.all_outputs(self._plan.network, parameters, rows)
         return z, self.source.y[rows], self.source.weights(rows)
 
     def _judged(self, judge: Judge, temperatures: Host) -> Host:

@@ -140,7 +140,7 @@ def test_types_are_judged_from_all_over_a_long_file(read, monkeypatch):
 def test_cells_that_only_look_like_something_else(read):
     frame = read('note,version,month,at,kind\n"hi\na, b, c, d, e",1.2.10,January 2020,01:30,a\n')
     assert frame.iloc[0].tolist()[1:4] == ["1.2.10", pd.Timestamp("2020-01-01"), 5400]
-    assert len(read('x\n1\n""\n\n2\n', Wanted(inputs={"x": Column("number")}))) == 3
+    assert len(read('x\n1\n""\n\n2\n', Wanted(inputs={"x": Column("number")}))) == 4
 
 
 def test_parquet(read):

@@ -16,7 +16,18 @@ from sklearn.metrics import log_loss, roc_auc_score
 import gpunn
 from tests.helpers import DATA
 
-QUICK = ["--hidden", "16", "--epochs", "80", "--batch-size", "32", "--output", "m"]
+QUICK = [
+    "--recipe",
+    "tabular",
+    "--hidden",
+    "16",
+    "--epochs",
+    "80",
+    "--batch-size",
+    "32",
+    "--output",
+    "m",
+]
 IRIS = [DATA / "iris_train.csv", "--target", "species", *QUICK]
 
 

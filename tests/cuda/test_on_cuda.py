@@ -11,7 +11,16 @@ import gpunn
 from gpunn.backend import device as backend
 from gpunn.engines.cuda import forward, levels, program, sums
 from gpunn.training import source
-from tests.helpers import ROOT, Snake, assert_same_training, blobs, curve, flat, targets_for
+from tests.helpers import (
+    ROOT,
+    Snake,
+    assert_same_change,
+    assert_same_training,
+    blobs,
+    curve,
+    flat,
+    targets_for,
+)
 
 SMALL = {"recipe": "plain", "hidden": 9, "epochs": 2, "batch_size": 50}
 
@@ -39,7 +48,9 @@ def in_many_blocks(monkeypatch):
 def assert_matches_cpu(X, y, engine="compiled", **options):
     model = gpunn.train(X, y, device="cuda", engine=engine, **options)
     assert (model.device, model.engine) == ("cuda:0", engine)
-    assert_same_training(model, gpunn.train(X, y, device="cpu", engine="eager", **options))
+    expected = gpunn.train(X, y, device="cpu", engine="eager", **options)
+    assert_same_training(model, expected)
+    assert_same_change(model, expected, X, y, **options)
     return model
 
 

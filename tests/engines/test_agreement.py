@@ -16,7 +16,15 @@ from gpunn.network.activations import ACTIVATIONS
 from gpunn.network.network import Network
 from gpunn.network.optimizers import OPTIMIZERS
 from gpunn.network.schedules import SCHEDULES
-from tests.helpers import TARGET_KINDS, Snake, assert_same_training, blobs, flat, targets_for
+from tests.helpers import (
+    TARGET_KINDS,
+    Snake,
+    assert_same_change,
+    assert_same_training,
+    blobs,
+    flat,
+    targets_for,
+)
 
 
 def assert_engines_agree(X, y, *, may_tie=False, **options):
@@ -28,6 +36,7 @@ def assert_engines_agree(X, y, *, may_tie=False, **options):
     for member in compiled.fitted.members + eager.fitted.members if may_tie else ():
         member.history.pop("validation_error", None)  # rounding picks among equal probabilities
     assert_same_training(compiled, eager)
+    assert_same_change(compiled, eager, X, y, **options)
 
 
 OPTIONS = {
@@ -86,7 +95,7 @@ def test_compiled_equals_eager(dtype, lanes, options, kind, inputs, outputs, wei
             rng.normal(size=(101, inputs)),
             y,
             epochs=2,
-            learning_rate=2e-4,
+            learning_rate=2e-4 if options["recipe"] == "classic" else 3e-3,
             dtype=dtype,
             may_tie=dtype == "float32" and kind in ("classes", "smoothed"),
             sample_weight=rng.integers(3, size=101) if weighted else None,
@@ -157,7 +166,7 @@ def test_wide_layers_are_blocked_and_shared_with_the_same_bits(
 ):
     monkeypatch.setattr(products, "_BLOCK_DEPTH", 48)
     options = {"hidden": (270, 101), "batch_size": 131, "dropout": 0.1, "dtype": "float64"}
-    options |= {"epochs": 2, "validation": 0.2}
+    options |= {"recipe": "tabular", "epochs": 2, "validation": 0.2}
     X, y = blobs(400, 70)
     pretend(monkeypatch, vector_bytes=vector_bytes, registers=registers, cache_bytes=2**16)
     assert_engines_agree(X, y, threads=6, **options)

@@ -1,4 +1,6 @@
 import datetime
+import pickle
+import tracemalloc
 from decimal import Decimal
 
 import numpy as np
@@ -8,7 +10,7 @@ import pytest
 
 import gpunn
 from gpunn.tables.scaling import Scaling
-from tests.helpers import flat
+from tests.helpers import blurred, flat
 
 QUICK = {"hidden": 16, "epochs": 60}
 
@@ -88,16 +90,18 @@ def test_the_encoding_is_fitted_on_training_rows_only():
     from gpunn.training.api import fit
 
     X = np.random.default_rng(0).normal(size=(100, 2))
-    outcome = fit(X, X[:, 0], {"epochs": 1, "members": 1})
+    outcome = fit(X, X[:, 0], {"recipe": "tabular", "epochs": 1, "members": 1})
     learned = np.delete(X, outcome.held_out[0][0], axis=0)
     assert len(learned) == 88
-    np.testing.assert_allclose(outcome.model.fitted.encoding.scaling.centre, np.median(learned, 0))
+    np.testing.assert_allclose(
+        outcome.model.fitted.encoding.scaling.centre, np.median(blurred(learned), 0)
+    )
 
 
 def test_scaling_is_by_median_and_interquartile_range():
     X = np.random.default_rng(0).lognormal(0, 0.5, size=(51, 3))
     X[::5, 1] = np.nan
-    low, median, high = np.nanpercentile(X, [25, 50, 75], axis=0)
+    low, median, high = np.nanpercentile(blurred(X), [25, 50, 75], axis=0)
     z = np.nan_to_num((X - median) / (high - low))
     expected = np.c_[z / np.sqrt(1 + (z / 3) ** 2), np.isnan(X[:, 1])]
     np.testing.assert_allclose(
@@ -114,8 +118,8 @@ def test_other_recipes_refuse_text_by_name():
 def test_a_flag_too_rare_for_the_sample_is_kept(monkeypatch):
     monkeypatch.setattr("gpunn.tables.fitting._SAMPLE_CELLS", 1)
     X = np.eye(1500, dtype="f4")[np.arange(6000) % 1500]
-    model = gpunn.train(X, np.arange(6000) % 2, hidden=2, epochs=1, validation=0)
-    np.testing.assert_array_equal(model.fitted.encoding.scaling.factor, 1)
+    model = gpunn.train(X, np.arange(6000) % 2, recipe="tabular", hidden=2, epochs=1, validation=0)
+    assert (np.diag(model.encode(X[:1500]) - model.encode(0 * X[:1])) > 0.9).all()
 
 
 def test_integer_column_labels_are_names_too():
@@ -160,3 +164,22 @@ def test_columns_that_would_be_misread_are_refused():
     columns, y = mixed()
     with pytest.raises(gpunn.InputError, match="'day' held dates"):
         gpunn.train(columns, y, hidden=2, epochs=1).predict(columns | {"day": [20240101] * 400})
+
+
+def test_the_levels_of_a_large_table_come_from_all_its_rows(monkeypatch):
+    monkeypatch.setattr("gpunn.tables.fitting._SAMPLE_CELLS", 1)
+    codes = [f"fault{number}" for number in range(10)]
+    X = pd.DataFrame({"code": codes * 3 + ["ok", "fine"] * 9985})
+    model = gpunn.train(X, X["code"] == "ok", recipe="linear", epochs=1, members=1)
+    assert len(np.unique(model.encode({"code": [*codes, "never seen"]}), axis=0)) == 11
+
+
+@pytest.mark.parametrize("form", [list, pd.Series, pd.Categorical])
+def test_one_long_label_costs_nothing_in_other_rows(form):
+    X, y = np.arange(20_000)[:, None] % 3, form((["a", "b", "x" * 2000] * 6667)[:20_000])
+    tracemalloc.start()
+    model = pickle.loads(pickle.dumps(gpunn.train(X, y, recipe="tabular", hidden=4, epochs=9)))
+    assert model.score(X, y) == 1 and model.predict(X)[2] == "x" * 2000
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 20_000 * 2000

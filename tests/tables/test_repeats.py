@@ -73,7 +73,7 @@ def test_groups_keep_a_model_from_trusting_what_it_knows_of_each_patient():
 )
 def test_bad_groups_are_refused(groups, message):
     with pytest.raises(gpunn.InputError, match=message):
-        gpunn.train(np.eye(4), [0, 1, 0, 1], groups=groups)
+        gpunn.train(np.eye(4), [0, 1, 0, 1], groups=groups, validation=0.25)
 
 
 @pytest.mark.parametrize("unit", [1, 0.003])

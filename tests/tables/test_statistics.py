@@ -13,7 +13,7 @@ from gpunn.training.config import Config
 from gpunn.training.dataset import prepare
 from gpunn.training.labelled import label
 
-QUICK = {"hidden": 32, "epochs": 12, "batch_size": 64, "engine": "compiled"}
+QUICK = {"recipe": "tabular", "hidden": 32, "epochs": 12, "batch_size": 64, "engine": "compiled"}
 
 
 def table(rows, levels, effect, seed):

@@ -24,6 +24,13 @@ def at(*fields):
     "expected",
     [
         {"(5%)": -0.05, "(2.5)%": -0.025, "$(3)": -3, "($4)": -4, "7%": 0.07},
+        {"39.1 mm": 39.1, "40mm": 40, "-2 MM": -2},
+        {"1,5 kg": 1.5, "2 kg": 2, "1.200,5 kg": 1200.5},
+        {"95.2K": 95_200, "1.5M": 1.5e6, "950": 950, "$2bn": 2e9},
+        {"1.2K views": 1200, "1 view": 1, "3M views": 3e6},
+        {"5m": 5, "7.5m": 7.5, "9 m": 9},
+        {"USD 12.50": 12.5, "USD 1,200.00": 1200, "USD 3": 3},
+        {"99/07/20": at(1999, 7, 20), "23/07/20": at(2023, 7, 20)},
         {"1,5": 1.5, "8.500": 8500},
         {"25:30": 1530, "58:00": 3480, "1:02:10": 3730},
         {"15:30": 930, "1:02:10": 3730},
@@ -71,12 +78,32 @@ def test_training_settles_what_a_later_cell_leaves_open(trained_on, cell, value)
     [
         ([f"6/17/{year:02}" for year in range(100)], "two-digit year"),
         (["2023-01-05 12:00 IST"], "unknown time zone"),
+        (["5 kg", "7 kg", "500 g"], "unit 'g'"),
+        (["23/07/20", "23/07/21"], "more than one order"),
         (["1:30", "2:10:00"], "hours or with minutes"),
     ],
 )
 def test_what_is_ambiguous_is_refused(cells, message):
     with pytest.raises(gpunn.InputError, match=message):
         read(cells)
+
+
+def test_a_unit_must_be_that_of_training():
+    lengths = ["39.1 mm", "40 mm", "2 mm"]
+    assert read(["7"], lengths) == read(["7 mm"], lengths) == [7]
+    for cell, trained_on in ("3 cm", lengths), ("3 m", lengths), ("3 mm", [1.5, 2.5]):
+        with pytest.raises(gpunn.InputError, match="has the unit"):
+            read([cell], trained_on)
+
+
+def test_codes_and_a_few_sizes_stay_categories():
+    seats = [f"{row}{letter}" for row in range(1, 20) for letter in "ABCK"]
+    for cells in (
+        seats,
+        ["36 months", "60 months"],
+        [f"{n} {['Elm', 'Oak'][n % 2]}" for n in range(30)],
+    ):
+        assert Column.fit(pd.Series(cells * 3), str).kind == "category"
 
 
 def test_seasons_and_versions_are_no_dates():

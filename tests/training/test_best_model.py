@@ -14,7 +14,7 @@ from sklearn.metrics import log_loss, mean_pinball_loss, roc_auc_score
 import gpunn
 from tests.helpers import blobs, curve, flat
 
-QUICK = {"hidden": (32, 32), "epochs": 40, "batch_size": 64}
+QUICK = {"recipe": "tabular", "hidden": (32, 32), "epochs": 40, "batch_size": 64}
 
 
 class Pinball:

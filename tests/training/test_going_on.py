@@ -67,7 +67,10 @@ def test_a_model_from_0_1_0_can_be_the_start(name):
     np.testing.assert_allclose(flat(same), flat(old), atol=1e-6)
     assert same.recipe == (name if name in ("plain", "classic") else "tabular")
     losses = gpunn.train(X, y, start=old, epochs=30, validation=0).history["loss"]
-    assert losses[-1] < losses[0] or name == "classic"  # whose sample has saturated
+    if name == "classic":  # its sample has saturated at outputs of 0, so each row costs a half
+        assert losses[0] == pytest.approx(len(y) / 2)
+    else:
+        assert losses[-1] < losses[0]
 
 
 @pytest.mark.parametrize(
@@ -101,7 +104,7 @@ def test_the_start_keeps_its_loss_or_asks_for_the_users_own_again():
 
 def job(**options):
     settings = {"hidden": (12, 12), "epochs": 60, "batch_size": 32, "members": 2, "patience": 40}
-    return gpunn.train(*blobs(400), device="cpu", threads=2, **settings | options)
+    return gpunn.train(*blobs(400), recipe="tabular", device="cpu", threads=2, **settings | options)
 
 
 def assert_same_bits(found, expected):
@@ -227,3 +230,36 @@ def test_estimators_go_on_with_some_classes_and_with_cloned_weights():
     estimator = TabularClassifier(hidden=8, weights=first.weights, epochs=1, learning_rate=1e-9)
     for copy in clone(estimator), pickle.loads(pickle.dumps(estimator)):
         assert (copy.fit(X, labels).predict(X) == first.predict(X)).all()
+
+
+def closure(weights):
+    return lambda y, p: float(p[:, 0].mean() * weights[0])
+
+
+class Scorer:
+    def __init__(self, weights):
+        self.weights = weights
+
+    def score(self, y, p):
+        return float(p[:, 0].mean() * self.weights[0])
+
+
+@pytest.mark.parametrize("form", [list, np.array])
+@pytest.mark.parametrize("make", [closure, lambda weights: Scorer(weights).score])
+def test_a_checkpoint_tells_apart_functions_that_differ_only_in_what_they_hold(
+    make, form, tmp_path
+):
+    options = {"recipe": "linear", "epochs": 2, "checkpoint": tmp_path / "run"}
+    for _ in range(2):
+        gpunn.train(*blobs(), metric=make(form([1.0])), **options)
+    with pytest.raises(gpunn.InputError, match="a value that its metric uses"):
+        gpunn.train(*blobs(), metric=make(form([-1.0])), **options)
+
+
+def test_a_metric_that_keeps_a_log_and_an_estimator_with_no_seed_still_go_on(tmp_path):
+    log = []
+    options = {"recipe": "linear", "epochs": 2, "members": 1, "checkpoint": tmp_path / "run"}
+    for _ in range(2):
+        estimator = TabularClassifier(random_state=None, metric=lambda *_: log.append(0) or 0)
+        estimator.set_params(**options).fit(*blobs())
+    assert len(log) == 2

@@ -3,7 +3,7 @@ import pytest
 
 import gpunn
 from gpunn.tables.split import split_rows
-from tests.helpers import assert_same_training, blobs, curve, flat
+from tests.helpers import assert_same_training, blobs, blurred, curve, flat
 
 SMALL = {"hidden": 8, "epochs": 12, "dtype": "float64", "device": "cpu"}
 
@@ -52,6 +52,6 @@ def test_each_member_keeps_its_own_best_epoch_and_patience():
 
 def test_the_shared_encoding_never_sees_a_validation_pair():
     X, y = curve()
-    model = gpunn.train(X, y, members=2, validation=(X + 100, y + 100), **SMALL)
-    np.testing.assert_allclose(model.fitted.encoding.scaling.centre, np.median(X, axis=0))
+    model = gpunn.train(X, y, recipe="tabular", members=2, validation=(X + 100, y + 100), **SMALL)
+    np.testing.assert_allclose(model.fitted.encoding.scaling.centre, np.median(blurred(X), axis=0))
     np.testing.assert_allclose(model.fitted.targets.centre, y.mean())

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import gpunn
+from gpunn.files import write_atomically
 from tests.helpers import ROOT, Snake, blobs, flat
 
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and SIGINT")
@@ -80,7 +81,8 @@ def test_the_eager_engine_holds_blas_to_the_threads_asked_for():
 
     class Watcher(Snake):
         def slope(self, z, a, xp):
-            seen.update(pool["num_threads"] for pool in blas.info())
+            if z.dtype == np.float32:  # and so not the trial on made-up rows
+                seen.update(pool["num_threads"] for pool in blas.info())
             return super().slope(z, a, xp)
 
     blas = gpunn.engines.threads._blas()
@@ -92,3 +94,47 @@ def test_the_eager_engine_holds_blas_to_the_threads_asked_for():
 def test_the_thread_count_respects_the_environment(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     assert gpunn.engines.threads.default_threads() == 1
+
+
+@posix_only
+def test_a_child_forked_while_another_thread_holds_a_lock_can_predict():
+    process = python("""
+import os, signal, threading, time, gpunn
+from gpunn.engines import threads
+from gpunn.engines.cpu import jit
+from gpunn.model import fitted
+from tests.helpers import curve
+first, second = (gpunn.train(*curve(), recipe="linear", epochs=1) for _ in range(2))
+def slowly(*_):
+    with threads.blas_threads(1):
+        with jit._llvm().ffi.lib._lock:
+            has_locks.set()
+            time.sleep(0.3)
+        time.sleep(60)
+has_locks, usual, fitted.compiled_forward = threading.Event(), fitted.compiled_forward, slowly
+threading.Thread(target=lambda: first.fitted.row_forward, daemon=True).start()
+has_locks.wait()
+fitted.compiled_forward = usual
+if not (child := os.fork()):
+    signal.alarm(20)
+    second.predict(curve(1)[0])
+    gpunn.train(*curve(), recipe="plain", epochs=1, threads=1)
+    os._exit(0)
+print(os.waitpid(child, 0)[1])""")
+    assert process.communicate(timeout=60)[0] == "0\n"
+
+
+@posix_only
+def test_a_killed_writers_draft_is_removed_and_a_live_ones_is_not(tmp_path):
+    writer = python(f"""
+import os, time
+from gpunn.files import write_atomically
+os.fsync = lambda _: print(flush=True) or time.sleep(60)
+write_atomically({str(tmp_path / "model")!r}, b"slow")""")
+    writer.stdout.readline()
+    write_atomically(tmp_path / "model", b"first")
+    assert len(list(tmp_path.iterdir())) == 2
+    writer.kill()
+    writer.communicate()
+    write_atomically(tmp_path / "model", b"second")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"second"]

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import expit
 
 import gpunn
-from gpunn.training import race
+from gpunn.training import race, recipes
 from tests.helpers import blobs, curve, flat
 
 
@@ -49,12 +49,35 @@ def test_each_recipe_wins_its_own_kind_of_data(data, winner, members, pilots):
 
 
 @pytest.mark.parametrize(
-    "option", [{"validation": 0}, {"epochs": 3}, {"members": 2}, {"hidden": 4}]
+    ("option", "raced"),
+    [
+        ({"validation": 0}, 3),
+        ({"epochs": 100}, 3),
+        ({"batch_size": 32}, 3),
+        ({"hidden": (48, 48)}, 2),
+        ({"activation": "silu"}, 2),
+    ],
 )
-def test_a_keyword_that_shapes_the_network_calls_the_race_off(option, pilots):
-    model = gpunn.train(*curve(40), recipe="auto", **option)
-    assert model.recipe == "tabular" and not pilots
-    assert len(model.members) == option.get("members", 1 if "hidden" in option else 8)
+def test_a_keyword_fixes_only_its_own_setting(option, raced, pilots):
+    model = gpunn.train(*curve(), **option)
+    assert [pilot.config.recipe for pilot in pilots] == ["tabular", "smooth", "linear"][:raced]
+    assert model.recipe == "smooth"
+    np.testing.assert_array_equal(
+        flat(model), flat(gpunn.train(*curve(), recipe="smooth", **option))
+    )
+
+
+def test_a_winner_that_diverges_gives_way_to_the_next(monkeypatch, tmp_path):
+    def wild(task, rows):  # only the final run has more than the pilots' rows
+        return recipes.smooth(task, rows) | ({"learning_rate": 1e9} if rows > 250 else {})
+
+    monkeypatch.setitem(recipes.RECIPES, "smooth", wild)
+    monkeypatch.setattr(race, "_PILOT_ROWS", 250)
+    model = gpunn.train(*curve(), checkpoint=tmp_path / "run")
+    assert model.recipe == "tabular" and model.score(*curve(seed=1)) > 0.9
+    assert gpunn.train(*curve(), checkpoint=tmp_path / "run").history == model.history
+    with pytest.raises(gpunn.DivergenceError):
+        gpunn.train(*curve(), recipe="smooth")
 
 
 def test_pilots_take_a_sample_of_a_file_and_heed_weights_and_a_pair(tmp_path, pilots, monkeypatch):
@@ -113,7 +136,7 @@ def test_a_run_that_only_overfits_stops_unless_patience_says_otherwise():
     y = rng.random(600) < expit(X[:, 0])
     model = gpunn.train(X, y, recipe="tabular", epochs=60)
     assert model.best_epoch <= len(model.history["loss"]) <= 28
-    assert len(gpunn.train(X, y, epochs=60, patience=60).history["loss"]) == 60
+    assert len(gpunn.train(X, y, recipe="tabular", epochs=60, patience=60).history["loss"]) == 60
 
 
 def test_a_run_that_keeps_gaining_goes_to_the_end():
@@ -126,6 +149,6 @@ def test_on_many_rows_members_go_through_them_side_by_side(monkeypatch):
     monkeypatch.setattr(order, "_SHARED_ROWS", 1000)
     orders, fetch = [], source.Source.fetch
     monkeypatch.setattr(source.Source, "fetch", lambda s, o: orders.append(o) or fetch(s, o))
-    gpunn.train(*blobs(4000), hidden=2, members=8, epochs=1, engine="compiled")
+    gpunn.train(*blobs(4000), recipe="tabular", hidden=2, members=8, epochs=1, engine="compiled")
     assert len(np.unique(orders[0][:, :8])) < 1.3 * orders[0][0, :8].size
     assert all(len(np.unique(own[own >= 0])) == (own >= 0).sum() >= 3500 for own in orders[0])

@@ -56,7 +56,7 @@ def spoiled(array, index, value):
         ({"sample_weight": spoiled(y, 9, -1.0)}, "sample_weight at row 9"),
         ({"sample_weight": np.zeros(60)}, "Every row has a weight of zero"),
         ({"class_weight": {7: 2}}, "class_weight has 7"),
-        ({"weights": [(np.ones((5, 3)), np.ones(3))], "recipe": "plain"}, "weights have shapes"),
+        ({"weights": [(np.ones((4, 3)), np.ones(3))], "recipe": "plain"}, "weights have shapes"),
         ({"hidden": (10**6, 10**6)}, "GiB of memory"),
         ({"comm": "world"}, "communicator"),
     ],

@@ -197,7 +197,7 @@ def test_any_layout_gives_the_same_bits_and_is_left_unchanged(engine):
 def test_predictions_come_in_the_form_y_was_given(recipe, form, task):
     X, labels = blobs(30)
     y = form(labels)
-    options = {"classic": {"epochs": 400, "learning_rate": 0.1}, "plain": {"learning_rate": 0.02}}
+    options = {"classic": {"epochs": 800}, "plain": {"learning_rate": 0.02}}
     model = gpunn.train(X, y, recipe=recipe, **options.get(recipe, {"hidden": 32}))
     assert model.task == task and model.predict(X).shape == y.shape
     assert model.predict(X[:0]).shape == y[:0].shape

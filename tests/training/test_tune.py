@@ -9,7 +9,7 @@ import gpunn
 from gpunn.training import trials, tuning
 from tests.helpers import blobs, curve, flat
 
-SMALL = {"hidden": (16, 16), "epochs": 30, "trials": 8, "engine": "compiled"}
+SMALL = {"recipe": "tabular", "hidden": (16, 16), "epochs": 30, "trials": 8, "engine": "compiled"}
 
 
 def test_it_finds_a_better_rate_and_drops_the_weak_in_rounds(capsys):

@@ -8,12 +8,14 @@ from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
 
 import gpunn
+from tests.helpers import blurred
 
 EPOCHS, BATCH, HIDDEN = 50, 64, (96, 96, 96)
 GOLDEN = np.uint32(0x9E3779B9)
 
 
 def encoder(X):
+    X = blurred(X)
     low, median, high = np.percentile(X, [25, 50, 75], axis=0)
 
     def squashed(X):

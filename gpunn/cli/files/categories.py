@@ -13,7 +13,7 @@ from gpunn.tables.levels import name_of, usual_spellings
 from gpunn.tables.numerals import LARGEST_EXACT
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.spelling import MISSING, Spelling, fold
-from gpunn.tables.tasks import Task, infer_task
+from gpunn.tables.tasks import MOST_INFERRED_CLASSES, Task, infer_task
 
 
 def as_written(cells: Any, marks: Spelling) -> Any:
@@ -49,7 +49,12 @@ def numbers_or_labels(cells: Any, numbers: Host, task: Task | None) -> Any:
     by_cell[cells.codes] = numbers
     written = {c.strip(): n for c, n in zip(cells.categories, by_cell.tolist()) if not np.isnan(n)}
     is_whole = all(n.is_integer() and abs(n) < LARGEST_EXACT for n in written.values())
-    if task != "classification" or all(cell == repr(n) for cell, n in written.items()):
+    are_amounts = not is_whole and 2 * len(written) > max(len(present), MOST_INFERRED_CLASSES)
+    if (
+        task != "classification"
+        or are_amounts
+        or all(cell == repr(n) for cell, n in written.items())
+    ):
         return numbers.astype(np.float64)
     if is_whole and all(re.sub(r"\.0$", "", cell) == name_of(n) for cell, n in written.items()):
         return (

@@ -8,13 +8,18 @@ from collections import Counter
 from collections.abc import Iterator
 
 from gpunn.cli.files.layout import Layout, Record, filled, records
+from gpunn.cli.files.request import Wanted
 from gpunn.errors import InputError
+from gpunn.tables.spelling import fold
 
 
 class RowFinder:
-    def __init__(self, name: str, layout: Layout) -> None:
+    def __init__(self, name: str, layout: Layout, wanted: Wanted) -> None:
         self._name, self._layout, self._width = name, layout, len(layout.header)
         self._named = max((i for i, name in enumerate(layout.header, 1) if name), default=1)
+        self._keeps_missing_rows = wanted.answers_each_row
+        # The model left these out, so they were perhaps empty in training too.
+        self._unused = {fold(n) for n, column in (wanted.inputs or {}).items() if column.is_unused}
         self._header = [cell.strip() for cell in layout.header_record.cells]
         below = [r.cells for r in layout.head if r.line > layout.header_record.line]
         self._has_tags = any(len(c) == self._width and re.match(r"#\w", c[0]) for c in below)
@@ -26,8 +31,8 @@ class RowFinder:
         shortest: Record | None = None
         has_whole_row, source, passed = False, io.BytesIO(content), 0
         for record in records(content, self._layout.separator):
-            cells = record.cells
-            if record.line <= header.line or self._is_filler(record):
+            cells = record.cells or [""]
+            if record.line <= self._layout.last_header_line or self._is_filler(record):
                 self.skipped += record.line != header.line
                 continue
             if record.end > record.line:
@@ -44,7 +49,8 @@ class RowFinder:
             yield record.line, cells[:width] + [""] * (width - len(cells))
         if shortest:  # Excel leaves off last cells that are empty, but a lost cell looks the same
             as_short = sum(n for length, n in lengths.items() if length <= len(shortest.cells))
-            if not has_whole_row or 2 * as_short <= lengths.total():
+            left_off = set(map(fold, self._layout.header[len(shortest.cells) : named]))
+            if not (has_whole_row or left_off <= self._unused) or 2 * as_short <= lengths.total():
                 raise self._misfit(shortest)
 
     def _is_filler(self, record: Record) -> bool:
@@ -55,7 +61,10 @@ class RowFinder:
             return False
         if cells == [""] and self._width == 1:  # how one missing cell is written
             return False
-        if not filled(cells) or [cell.strip() for cell in cells] == self._header:
+        if not filled(cells):  # separators alone are how a row of missing cells is written
+            is_row = len(cells) == self._width > 1 or (self._width == 1 and not cells)
+            return not (is_row and self._keeps_missing_rows)
+        if [cell.strip() for cell in cells] == self._header:
             return True
         is_rule = all(re.fullmatch(r"[-:=+]{3,}|", cell.strip()) for cell in cells)
         if is_rule and record.line == self._layout.header_record.end + 1:

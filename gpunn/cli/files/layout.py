@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
@@ -16,6 +17,7 @@ from gpunn.tables.text import guess_kind
 SEPARATORS = {"\t": "tabs", ";": "semicolons", "|": "bars", ",": "commas", " ": "spaces"}
 _HEAD_RECORDS = 30, 100  # fewest and most in which to find the separator and the header
 _HEAD_CELLS = 20_000
+_PREAMBLE_BYTES = 2**18  # above the header, in lines that are no comments
 _LONGEST_CELL = 2**31 - 1
 
 
@@ -31,6 +33,11 @@ class Layout:
     header: list[str]
     header_record: Record  # on line 0, with no cells, if the file has none
     head: list[Record]  # the first records that are not empty, the header among them
+    further_headers: Sequence[Record] = ()  # under it, such as a row of units
+
+    @property
+    def last_header_line(self) -> int:
+        return [self.header_record, *self.further_headers][-1].end
 
 
 def records(content: bytes, separator: str) -> Iterator[Record]:
@@ -54,7 +61,7 @@ def find_layout(name: str, content: bytes, expected: Collection[str], given: For
     wanted = {fold(name) for name in expected if given.has_header is not False}
     candidates = []
     for separator in [given.separator] if given.separator else SEPARATORS:
-        if head := _head(content, separator):
+        if head := _head(content, separator, wanted):
             candidates.append((*_best_header(head, wanted, separator), separator, head))
     if not candidates:
         raise InputError(f"{name} is empty.")
@@ -76,13 +83,21 @@ def find_layout(name: str, content: bytes, expected: Collection[str], given: For
     return layout
 
 
-def _head(content: bytes, separator: str) -> list[Record]:
-    head, cells, (fewest, most) = [], 0, _HEAD_RECORDS
+def _head(content: bytes, separator: str, wanted: set[str]) -> list[Record]:
+    """Enough records to judge by, after any comments and after the one that names most columns."""
+    head: list[Record] = []
+    count, cells, size, most_named, (fewest, most) = 0, 0, 0, 0, _HEAD_RECORDS
     for record in records(content, separator):
-        if any(map(str.strip, record.cells)):
-            head.append(record)
-            cells += len(record.cells)
-        if len(head) >= (most if cells < _HEAD_CELLS else fewest):
+        if not any(map(str.strip, record.cells)):
+            continue
+        head.append(record)
+        if (named := _named(record, wanted)) > most_named and not _is_comment(record):
+            count, cells, most_named = 0, 0, named
+        if not _is_comment(record):
+            count, cells = count + 1, cells + len(record.cells)
+            size += sum(map(len, record.cells)) + len(record.cells)
+        may_be_preamble = wanted and not most_named and size < _PREAMBLE_BYTES
+        if count >= (most if cells < _HEAD_CELLS else fewest) and not may_be_preamble:
             break
     return head
 
@@ -91,18 +106,30 @@ def _best_header(
     head: list[Record], wanted: set[str], separator: str
 ) -> tuple[tuple[int, ...], Record]:
     """The likeliest header, and how well this separator explains the file."""
-    width, agreeing = Counter(len(record.cells) for record in head).most_common(1)[0]
-    fullest = max(filled(record.cells) for record in head)
+    body = [record for record in head if not _is_comment(record)] or head
+    most_named = max(_named(record, wanted) for record in body)
+    body = list(itertools.dropwhile(lambda record: _named(record, wanted) < most_named, body))
+    body = body[: _HEAD_RECORDS[1]]
+    width, agreeing = Counter(len(record.cells) for record in body).most_common(1)[0]
+    fullest = max(filled(record.cells) for record in body)
 
     def rank(record: Record) -> tuple[int, bool, bool, bool]:
-        cells, is_comment = record.cells, re.match(r"#+(\s|$)", record.cells[0])
-        named = len(wanted & set(map(fold, cells)))
-        return named, 2 * filled(cells) > fullest, len(cells) == width, not is_comment
+        cells = record.cells
+        is_full = 2 * filled(cells) > fullest
+        return _named(record, wanted), is_full, len(cells) == width, not _is_comment(record)
 
     header = max(head, key=rank)  # the first of equals
     is_split = min(width, len(header.cells)) > 1
     # Spaces are in names and dates too, so they separate only where nothing else does.
     return (rank(header)[0], is_split, separator != " ", agreeing), header
+
+
+def _named(record: Record, wanted: set[str]) -> int:
+    return len(wanted.intersection(map(fold, record.cells))) if wanted else 0
+
+
+def _is_comment(record: Record) -> bool:
+    return bool(re.match(r"#+(\s|$)", record.cells[0]))
 
 
 def _have_row_names(header: list[str], rows: list[list[str]], *, is_like_rs: bool) -> bool:

@@ -22,6 +22,8 @@ class Format:
     has_header: bool | None = None
     missing: Sequence[str] = ()
     drops_missing_targets: bool = False
+    year_first: bool = False
+    skipped_rows: int | None = None  # under the header
     categories: Sequence[str] = ()
     ignored: Sequence[str] = ()
 
@@ -45,6 +47,11 @@ class Wanted:
     kept: Sequence[str] = ()  # as they are written
     absent: Sequence[str] = ()  # names, such as the model's targets', that no input goes by
     task: Task | None = None
+
+    @property
+    def answers_each_row(self) -> bool:
+        """Then a row of missing cells counts, or the answers after it would move up a line."""
+        return self.inputs is not None and not self.targets
 
     @property
     def names(self) -> list[str]:
@@ -89,6 +96,7 @@ class FileTable:
     kept: dict[str, list[str]]
     spellings: dict[str, Spelling]  # of the number and date columns
     notes: list[str]  # how the file was read
+    written: dict[str, list[str]] = field(default_factory=dict)  # each category's spellings
 
 
 def _every(names: Sequence[str], header: Sequence[str], owner: str) -> set[int]:

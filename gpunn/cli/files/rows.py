@@ -18,6 +18,7 @@ from gpunn.backend.device import Host
 from gpunn.cli.files.content import line_blocks
 from gpunn.cli.files.irregular import RowFinder
 from gpunn.cli.files.layout import Layout, records
+from gpunn.cli.files.request import Wanted
 from gpunn.engines.threads import default_threads
 from gpunn.errors import InputError
 from gpunn.tables.spelling import fold
@@ -47,12 +48,12 @@ def thread_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(4, default_threads()))
 
 
-def find_rows(name: str, content: bytes, layout: Layout) -> Rows:
+def find_rows(name: str, content: bytes, layout: Layout, asked: Wanted) -> Rows:
     width = len(layout.header)
     wanted = int(np.clip(_SAMPLE_CELLS // width, *_SAMPLE_ROWS))
     size = int(np.clip(_COLUMN_BYTES * width, *_BLOCK_BYTES))
     rows = _as_they_are(content, layout, wanted, size)
-    rows = rows or _rewritten(RowFinder(name, layout), content, wanted, size)
+    rows = rows or _rewritten(RowFinder(name, layout, asked), content, wanted, size)
     if not rows.blocks:
         line = layout.header_record.line
         raise InputError(f"{name} has no rows under its header on line {line}.")
@@ -68,6 +69,8 @@ def _as_they_are(content: bytes, layout: Layout, wanted: int, size: int) -> Rows
     separator, first = layout.separator.encode(), layout.header_record.end
     text = io.BytesIO(content)
     header = [b"", *(text.readline() for _ in range(first))][-1]
+    for _ in range(layout.last_header_line - first):
+        text.readline()
     start = text.tell()
     if len(separator) > 1 or separator == b" " or re.search(rb"[-=]{3}", text.readline()):
         return None
@@ -83,9 +86,10 @@ def _as_they_are(content: bytes, layout: Layout, wanted: int, size: int) -> Rows
     some = b"".join(content[at : content.index(b"\n", at) + 1] for at in starts)
     some = content[start:] if sum(counts) <= wanted else some
     sample = [record.cells for record in records(some, layout.separator)]
-    lines = np.arange(first + 1, first + 1 + sum(counts), dtype=np.int32)
+    lines = layout.last_header_line + np.arange(1, 1 + sum(counts), dtype=np.int32)
     numbered = list(zip(blocks, np.split(lines, np.cumsum(counts)[:-1])))
-    return Rows(numbered, layout.separator, sample, max(0, layout.header_record.line - 1))
+    skipped = max(0, layout.header_record.line - 1) + len(layout.further_headers)
+    return Rows(numbered, layout.separator, sample, skipped)
 
 
 def _count_rows(block: memoryview, separator: int, width: int, header: bytes) -> int:

@@ -27,7 +27,7 @@ def settle(
 ) -> dict[str, Spelling]:
     """Each number or date column's spelling, by the first of these that has a say:
 
-    the user; the column's own cells; other columns, where they show that this file is written
+    the user; the column's own cells, or other columns, if they show that this file is written
     unlike the training file; training; other columns; the separator. With no separator, as in a
     workbook, columns say nothing of each other.
     """
@@ -38,12 +38,21 @@ def settle(
         for name, (kind, cells) in samples.items()
     }
     witnesses = texts if separator else {}
-    changed = _agreed([(text.evidence, known[name]) for name, text in witnesses.items()])
-    elsewhere = _agreed([(text.evidence, Spelling()) for text in witnesses.values()])
+    disputed, changed = _against_training(witnesses, known)
+    elsewhere = _agreed([text.evidence for text in witnesses.values()])
     spellings = {}
     for name, text in texts.items():
-        spelling = text.spelling(changed.otherwise(known[name]).otherwise(elsewhere))
-        spelling = Spelling(given.decimal, given.day_first).otherwise(spelling)
+        if name in trained:
+            expected = changed.otherwise(known[name]).otherwise(elsewhere)
+            if text.evidence.decimal is None and disputed.decimal != changed.decimal:
+                expected = replace(expected, decimal=None)
+            if text.evidence.day_first is None and disputed.day_first != changed.day_first:
+                expected = replace(expected, day_first=None)
+            spelling = text.spelling(expected, is_file=True)
+        else:
+            spelling = text.spelling().otherwise(elsewhere)
+        own = Spelling(given.decimal, given.day_first, year_first=given.year_first or None)
+        spelling = own.otherwise(spelling)
         written = "".join(text.cells)
         if separator != ";" and "." in written and "," not in written:
             spelling = spelling.otherwise(Spelling("."))
@@ -54,16 +63,31 @@ def settle(
     return spellings
 
 
+def _against_training(
+    texts: Mapping[str, TextColumn], known: Mapping[str, Spelling]
+) -> tuple[Spelling, Spelling]:
+    """What any cell says against training's spelling, and what half the cells of some column do.
+
+    Between the two lies doubt, and a cell that could be read either way is then refused.
+    """
+    usual = _agreed(list(known.values()))
+    expected = {name: known[name].otherwise(usual) for name in texts}
+    against = {name: text.contradictions(expected[name]) for name, text in texts.items()}
+    against = {name: found for name, found in against.items() if found != Spelling()}
+    proven = [found for name, found in against.items() if texts[name].mostly_refute(expected[name])]
+    return _agreed(list(against.values())), _agreed(proven)
+
+
 def is_open(kind: Kind, cells: Sequence[str]) -> bool:
     """Whether a cell outside this sample could change how the whole column is read."""
     evidence = TextColumn.of_distinct(kind, list(dict.fromkeys(cells)), ()).evidence
     return evidence.day_first is None if kind == "date" else evidence.decimal is None
 
 
-def _agreed(pairs: list[tuple[Spelling, Spelling]]) -> Spelling:
-    """What the first of each pair says where it differs from the second, if they all agree."""
-    marks = {new.decimal for new, old in pairs if new.decimal != old.decimal} - {None}
-    orders = {new.day_first for new, old in pairs if new.day_first != old.day_first} - {None}
+def _agreed(spellings: list[Spelling]) -> Spelling:
+    """The decimal mark and the order of dates, where all that have one agree."""
+    marks = {spelling.decimal for spelling in spellings} - {None}
+    orders = {spelling.day_first for spelling in spellings} - {None}
     return Spelling(
         marks.pop() if len(marks) == 1 else None, orders.pop() if len(orders) == 1 else None
     )

@@ -10,6 +10,7 @@ import pandas as pd
 from gpunn.cli.files import categories, workbook
 from gpunn.cli.files.cells import Reading, read_columns
 from gpunn.cli.files.content import as_utf8, is_workbook, not_text, unpacked
+from gpunn.cli.files.further_headers import with_further_headers
 from gpunn.cli.files.layout import SEPARATORS, Layout, find_layout
 from gpunn.cli.files.parquet import read_parquet
 from gpunn.cli.files.request import FileTable, Format, Wanted
@@ -33,7 +34,8 @@ def read_file(path: Path, wanted: Wanted, given: Format) -> FileTable:
         content, source = as_utf8(name, content, given.encoding)
     try:
         layout = find_layout(name, content, wanted.names, given)
-        rows = find_rows(name, content, layout)
+        layout = with_further_headers(name, layout, given.skipped_rows)
+        rows = find_rows(name, content, layout, wanted)
         del content  # the largest thing in memory, if the rows are a copy of it
         return _TextTable(name, layout, rows, wanted, given).read(source, numeric)
     except UnicodeDecodeError:
@@ -50,6 +52,7 @@ class _TextTable:
         known = {**(wanted.inputs or {}), **wanted.targets}
         self._trained = {name: column for name, column in known.items() if column}
         self._spellings: dict[str, Spelling] = {}
+        self._written: dict[str, list[str]] = {}
 
     def read(self, source: str, numeric: set[int] | None) -> FileTable:
         """`numeric` are a workbook's columns of real numbers, and None for a text file."""
@@ -99,7 +102,7 @@ class _TextTable:
         written = {
             name: pd.Series(texts[at]).fillna("").tolist() for name, at in self._places.kept.items()
         }
-        return FileTable(X, y, written, self._spellings, self._notes(source))
+        return FileTable(X, y, written, self._spellings, self._notes(source), self._written)
 
     def _kind(self, name: str) -> Kind | None:
         """None if the sample has nothing to tell by."""
@@ -166,6 +169,7 @@ class _TextTable:
             if readings := self._readings({name: (kind_of(distinct, self._given), distinct)}):
                 reading = readings[name]
                 return reading.typed(reading.values(pd.Series(cells), self._rows.lines))
+        self._written[name] = list(cells.categories)
         return categories.tidied(cells, marks)
 
     def _notes(self, source: str) -> list[str]:
@@ -174,6 +178,8 @@ class _TextTable:
         if any(spelling.decimal == "," for spelling in self._spellings.values()):
             notes.append("decimal commas")
         notes.append(f"header on line {line}" if line else "no header")
+        if further := [str(record.line) for record in layout.further_headers]:
+            notes.append(f"more header on line {', '.join(further)}")
         notes.append(f"lines skipped: {self._rows.skipped:,}")
         header = enumerate(layout.header)
         if unnamed := [str(at + 1) for at, name in header if not name and any(self._sample[at])]:

@@ -67,8 +67,10 @@ def _check_formulas(name: str, content: bytes) -> None:
 
 
 def _padded(name: str, rows: list[list[str]]) -> bytes:
+    while not rows[-1]:  # formatting alone can make a sheet run on
+        rows.pop()
     width, text = max(map(len, rows)), io.StringIO()
-    check_size(name, width * sum(map(bool, rows)))
-    padded = (row + [""] * (width - len(row)) if row else row for row in rows)
+    check_size(name, width * len(rows))
+    padded = (row + [""] * (width - len(row)) for row in rows)
     csv.writer(text, lineterminator="\n").writerows(padded)
     return text.getvalue().encode()

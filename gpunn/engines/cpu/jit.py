@@ -10,6 +10,7 @@ from typing import Any
 
 from gpunn.backend.selection import environment_flag
 from gpunn.errors import CompileError
+from gpunn.forking import hold_across_forks
 
 _USUAL_CACHE_BYTES, _MOST_CACHE_BYTES = 2**19, 2**21
 
@@ -34,6 +35,7 @@ def _llvm() -> Any:
         llvm.check_jit_execution()
     except (ImportError, OSError) as error:
         raise CompileError(f"llvmlite cannot compile here: {error}") from error
+    hold_across_forks(llvm.ffi.lib._lock)  # llvmlite takes it for every call
     return llvm
 
 

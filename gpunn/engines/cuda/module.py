@@ -7,13 +7,13 @@ range of blocks. Members lie along the grid's second axis.
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from importlib import resources
 
 from gpunn.engines.cuda.levels import BlasProduct, Level
 from gpunn.engines.cuda.memory import Layout
 from gpunn.engines.cuda.tasks import THREADS, Task
 from gpunn.errors import CompileError
+from gpunn.forking import cached_property
 
 _MOST_MEMBERS = 2**16 - 1  # the length of that axis
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpunn.engines.base import Job
+from gpunn.engines.trace.independence import require_independent_rows, require_same_work
 from gpunn.engines.trace.ir import SCALAR, Graph, Kind, Shape
 from gpunn.engines.trace.tracer import Tracer
 from gpunn.errors import TraceError
@@ -114,6 +115,14 @@ def _output(xp: Tracer, arrays: Arrays, prefix: str = "") -> None:
 
 
 def _trace_sums(job: Job, function: Evaluate, rows: int) -> Graph:
+    graph = _traced(job, function, rows)
+    require_independent_rows(graph, ("x", "y", "weight", "position"))
+    if job.key is None:  # only users' own functions have no key
+        require_same_work(graph, _traced(job, function, rows + 1))
+    return graph
+
+
+def _traced(job: Job, function: Evaluate, rows: int) -> Graph:
     xp = Tracer(job.dtype)
     kinds: dict[str, Kind] = {"position": "uint", "key": "uint"}
     kinds["x"] = "sparse" if job.is_sparse else "float"

@@ -42,8 +42,9 @@ def encoded(encoding: Encoding, inputs: list[Tensor], xp: Graph) -> Tensor:
     for index, own in codes.items():
         column = encoding.columns[index]
         # A row for each level that has an input, one for those that have none, and one for -1.
-        table = OneHot([column]).of(np.r_[: column.width + 1, -1][:, None])
-        parts.append(xp.take(table, xp.minimum(own, column.width), axis=0))
+        with_inputs = column.width + column.is_pair
+        table = OneHot([column]).of(np.r_[: with_inputs + 1, -1][:, None])
+        parts.append(xp.take(table, xp.minimum(own, with_inputs), axis=0))
     for statistic in encoding.statistics:
         if numbers is not None and len(statistic.values):
             cells = numbers.take(np.array(encoding.numeric.index(statistic.column)), axis=1)
@@ -71,10 +72,11 @@ def _codes(column: Column, cells: Tensor, xp: Graph) -> Tensor:
         return xp.where(cells == 1, yes, xp.where(cells == 0, no, -1))
     keys: dict[str, list[int] | list[bytes]]
     if column.loose_hashes:
-        known = column.loose_codes | column.exact_codes
+        known = column.loose_codes | column.spellings | column.exact_codes
         keys = {"keys_int64s": [int.from_bytes(bytes.fromhex(key), signed=True) for key in known]}
     else:  # a graph cannot fold case or spacing, so the likely spellings are listed
         spellings = {name for level in column.levels for name in _spellings(level)} - {""}
+        spellings |= set(column.spellings)
         known = {name: column.code(name, is_exact=False) for name in sorted(spellings)} or {"": -1}
         keys = {"keys_strings": [name.encode(errors="replace") for name in known]}
     table = {**keys, "values_int64s": list(known.values()), "default_int64": -1}
@@ -89,6 +91,7 @@ def _is_boolean(column: Column) -> bool:
 def _spellings(level: str) -> list[str]:
     bare = level.strip().removesuffix(".")
     cases = {bare, bare.lower(), bare.upper(), bare.title(), bare.capitalize(), loosely(level)}
+    cases.add(loosely(level).removesuffix(" 00:00:00"))  # a date
     return [level, *map("".join, product(("", " "), cases, ("", " ", ".", ".0")))]
 
 

@@ -1,0 +1,87 @@
+"""Numbers with a unit, as in 39.1 mm, or abbreviated, as in 95.2K."""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from typing import NamedTuple
+
+from gpunn.tables.spelling import Spelling, UnreadableError, fold
+
+_MULTIPLIERS = {
+    **dict.fromkeys(("k", "thousand"), 1e3),
+    **dict.fromkeys(("m", "mn", "million"), 1e6),
+    **dict.fromkeys(("b", "bn", "billion"), 1e9),
+    **dict.fromkeys(("t", "tn", "trillion"), 1e12),
+}
+# These tell a column of mixed units from one of codes, such as the seats 12A and 14C.
+_COMMON_UNITS = {
+    *("mg", "g", "kg", "t", "oz", "lb", "mm", "cm", "m", "km", "in", "ft", "mi", "mile", "ml", "l"),
+    *("ms", "s", "sec", "min", "h", "hr", "hour", "day", "week", "month", "year", "yr", "w", "kw"),
+    *("b", "kb", "mb", "gb", "tb", "hz", "khz", "mhz", "ghz", "°c", "°f", "usd", "eur", "gbp"),
+}
+_CURRENCY = r"usd|eur|gbp|jpy|cny|inr|chf|cad|aud|rs\.?|kr\.?|[a-z]{1,2}\$|[₠-₿]"
+_SUFFIXED = re.compile(r"(?P<number>.{0,40}?\d\.?) ?(?P<unit>(?:[^\W\d_]|[°/\"'])[\w°/^·. ]{0,15})")
+_PREFIXED = re.compile(rf"(?P<unit>{_CURRENCY}) ?(?P<number>-?\d.*)")
+# Alone, a small m is more likely metres, and a K after a space kelvins.
+_PLAINLY_ABBREVIATED = re.compile(r"\d[kKM]\b|[$€£¥]|illion|thousand|[mb]n\b")
+
+
+class Measure(NamedTuple):
+    number: str
+    multiplier: str  # such as the k of "1.2k views", or of "1.2k"
+    unit: str
+
+
+def split(text: str) -> Measure:
+    """A folded text. One with no unit or multiplier is all number."""
+    currency = _PREFIXED.fullmatch(text)
+    text = currency["number"] if currency else text
+    match = _SUFFIXED.fullmatch(text)
+    if not match or re.fullmatch(r"e\d+", match["unit"]):
+        return Measure(text, "", currency["unit"] if currency else "")
+    first, _, rest = match["unit"].partition(" ")
+    multiplier, unit = (first, rest) if first in _MULTIPLIERS else ("", match["unit"])
+    return Measure(
+        match["number"], multiplier, _singular(unit) or (currency["unit"] if currency else "")
+    )
+
+
+def are_of_one_kind(measures: Collection[Measure]) -> bool:
+    """Whether these have one unit, or else several that are plainly units."""
+    units = {measure.unit for measure in measures} - {""}
+    lone = {measure.multiplier for measure in measures if not measure.unit} - {""}
+    return len(units) + bool(lone) <= 1 or units | lone <= _COMMON_UNITS
+
+
+def unit_evidence(cells: Collection[str]) -> Spelling:
+    """The unit that most cells have, and whether they are abbreviated."""
+    with_letters = [cell for cell in cells if not re.fullmatch(r"[-+.,\d ]*", cell)]
+    measures = [split(fold(cell)) for cell in with_letters]
+    shortened = [cell for cell, measure in zip(with_letters, measures) if measure.multiplier]
+    multipliers = {measure.multiplier for measure in measures} - {""}
+    abbreviates = len(multipliers) > 1 or any(map(_PLAINLY_ABBREVIATED.search, shortened))
+    units = Counter(_unit(measure, abbreviates) for measure in measures)
+    unit, count = max(units.items(), key=lambda pair: (pair[1], pair[0]), default=("", 0))
+    has_unit = bool(unit) and 2 * count >= len(cells)
+    return Spelling(unit=unit if has_unit else None, abbreviates=abbreviates or None)
+
+
+def factor_of(measure: Measure, spelling: Spelling) -> float:
+    unit = _unit(measure, bool(spelling.abbreviates))
+    if unit not in ("", spelling.unit):
+        usual = f"are in {spelling.unit!r}" if spelling.unit else "have none"
+        raise UnreadableError(
+            f"is not a number like the rest of its column: it has the unit {unit!r}, and they "
+            f"{usual}. Write them all alike; or, if the column holds categories, say so "
+            "(--category, or pandas' category dtype)"
+        )
+    return _MULTIPLIERS.get(measure.multiplier, 1.0) if spelling.abbreviates else 1.0
+
+
+def _unit(measure: Measure, abbreviates: bool) -> str:
+    return measure.unit if abbreviates else f"{measure.multiplier} {measure.unit}".strip()
+
+
+def _singular(unit: str) -> str:
+    unit = unit.removesuffix(".")
+    return unit.removesuffix("s") if len(unit) > 2 and unit.isalpha() else unit
