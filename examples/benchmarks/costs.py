@@ -157,7 +157,11 @@ def large_frames():
 
     def per_row(rows, **options):
         ends = []
-        options |= {"epochs": 3, "callback": lambda epoch: ends.append(time.perf_counter())}
+        options |= {
+            "recipe": "tabular",
+            "epochs": 3,
+            "callback": lambda epoch: ends.append(time.perf_counter()),
+        }
         gpunn.train(*mixed_frame(rows), device="cpu", **options)
         return min(np.diff(ends)) / rows
 
@@ -246,7 +250,7 @@ def train_on_mapped(path):
 
     threading.Thread(target=watch, daemon=True).start()
     y, start = np.arange(len(X)) * 2 // len(X), time.perf_counter()
-    model = gpunn.train(X, y, hidden=32, epochs=1)
+    model = gpunn.train(X, y, recipe="tabular", hidden=32, epochs=1)
     return time.perf_counter() - start, peak[0] / MB, model.score(X[::1000], y[::1000])
 
 

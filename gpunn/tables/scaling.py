@@ -9,7 +9,7 @@ import numpy as np
 from gpunn.backend.device import CPU, Host, device_of
 from gpunn.forking import cached_property
 from gpunn.interface import Array, Namespace
-from gpunn.tables.anonymity import blurred, rounded_up
+from gpunn.tables.anonymity import LEAST_COUNT, blurred, rounded_up
 from gpunn.tables.sentinels import find_sentinels
 
 _SQUASH = 3.0  # scaled values approach this bound smoothly
@@ -106,7 +106,7 @@ class Scaling:
         With `logs_tails`, which is for unsquashed columns, one with a long tail is put on a
         logarithmic scale.
         """
-        columns, flagged, marked, sentinels = [], [], [], []
+        columns, measures, flagged, logged, marked, sentinels = [], [], [], [], [], []
         for index, cells in enumerate(numbers.T):
             values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
             # A flag that was always up in training would only mislead once it dropped.
@@ -118,12 +118,17 @@ class Scaling:
             values, counts = values[~is_sentinel], counts[~is_sentinel]
             if not len(values):
                 values, counts = np.zeros(1), np.ones(1, int)
-            columns.append(_Distribution(blurred(values, counts) if blurs else values, counts))
-        logged = [i for i, column in enumerate(columns) if logs_tails and column.has_long_tail()]
-        measures = [
-            column.median_and_spread() if squashes or i in logged else column.mean_and_deviation()
-            for i, column in enumerate(columns)
-        ]
+            exact = _Distribution(values, counts)
+            column = _Distribution(blurred(values, counts), counts) if blurs else exact
+            columns.append(column)
+            if logs_tails and column.has_long_tail():
+                logged.append(index)
+            if squashes or logged[-1:] == [index]:
+                measures.append(column.median_and_spread())
+            else:  # a mean of several rows gives none of them away
+                measures.append(
+                    (exact if counts.sum() >= LEAST_COUNT else column).mean_and_deviation()
+                )
         centre, spread = np.array(measures, float).reshape(-1, 2).T
         factor = np.divide(1, spread, out=np.zeros_like(spread), where=spread > 1e-300)
         scaled = [

@@ -16,6 +16,7 @@ from gpunn.errors import TraceError
 from gpunn.interface import Arrays, Evaluate, Forward, Rows
 
 SUM = "sum."  # prefixes the outputs of `gradients`, which are inputs of `adjust`
+_ODD_ROW_COUNTS = 10_007, 10_009  # unlike any other size in a trace
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def _trace_sums(job: Job, function: Evaluate, rows: int) -> Graph:
     graph = _traced(job, function, rows)
     require_independent_rows(graph, ("x", "y", "weight", "position"))
     if job.key is None:  # only users' own functions have no key
-        require_same_work(graph, _traced(job, function, rows + 1))
+        require_same_work(*(_traced(job, function, count) for count in _ODD_ROW_COUNTS))
     return graph
 
 
