@@ -13,6 +13,8 @@ from gpunn.tables.frames import is_frame
 from gpunn.tables.intake import Table
 from gpunn.tables.scaling import Scaling
 
+_WIDER = 100  # a number that now spreads this many times as far was as good as constant
+
 
 def with_new_columns_and_levels(
     old: Encoding, table: Table, rows: Host, rng: np.random.Generator, ranks: Ranks
@@ -39,7 +41,7 @@ def with_new_columns_and_levels(
 
 def with_new_spreads(old: Scaling, fresh: Scaling) -> Scaling:
     """A number that was constant may now vary, and one that was always there may be missing."""
-    now_varies = (old.factor == 0) & (fresh.factor != 0)
+    now_varies = (fresh.factor != 0) & ((old.factor == 0) | (old.factor > _WIDER * fresh.factor))
     return replace(
         old,
         centre=np.where(now_varies, fresh.centre, old.centre),
@@ -69,7 +71,8 @@ def _input_names(encoding: Encoding) -> list[Hashable]:
     numbers, scaling = _number_names(encoding), encoding.scaling
     if scaling is None:
         return numbers
-    names: list[Hashable] = list(zip(numbers, scaling.factor.tolist()))
+    numbers = list(zip(numbers, scaling.factor.tolist()))
+    names = list(numbers)
     for kind in "flagged", "marked", "ramped", "tailed":
         names += _numbered(kind, [numbers[at] for at in getattr(scaling, kind)])
     statistics = sum(statistic.width for statistic in encoding.statistics)

@@ -12,6 +12,7 @@ from gpunn.tables.targets import Targets
 
 _SAMPLE_ROWS = 100_000  # settle the targets' median
 _NORMAL_DEVIATIONS = 1.4826  # in a median absolute deviation
+_SKEW = 1.4  # how much further an amount reaches above its median than below
 _DECADES = 100  # from the 5th percentile to the 95th
 _CURVE_POINTS, _CURVE_STEP = 5, 3.0  # along a curve, the spread changes less than this at a time
 
@@ -34,9 +35,15 @@ def spans_decades(values: Host, ranks: Ranks) -> list[int]:
 
 
 def stop_at_zero(values: Host, ranks: Ranks) -> list[int]:
-    """The outputs that are never negative, and are 0 in more than one row."""
+    """The outputs that are never negative and crowd towards 0, as amounts do."""
     zeros = ranks.sum((values == 0).sum(axis=0))
-    return [int(i) for i in np.flatnonzero((lowest_of(values, ranks) >= 0) & (zeros > 1))]
+    (sample,) = ranks.sampled(values, most=_SAMPLE_ROWS)
+    found = []
+    for index in np.flatnonzero(lowest_of(values, ranks) >= 0).tolist():
+        known = sample[~np.isnan(sample[:, index].astype(float)), index].astype(float)
+        low, median, high = np.quantile(known, [0.05, 0.5, 0.95]) if len(known) else (0, 0, 0)
+        found += [index] * bool(zeros[index] > 1 or high - median > _SKEW * (median - low))
+    return found
 
 
 def with_scale(

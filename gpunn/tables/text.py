@@ -12,6 +12,7 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.forking import cached_property
 from gpunn.tables import dates, numerals, times, units
+from gpunn.tables.levels import FEW_LEVELS
 from gpunn.tables.spelling import (
     MISSING,
     NO_VALUE,
@@ -49,10 +50,12 @@ def guess_kind(cells: Sequence[str]) -> Kind:
 def _are_measures(filled: list[str]) -> bool:
     """Numbers with units. A few that repeat, such as 36 months and 60 months, do well as levels."""
     distinct = set(filled)
-    if len(distinct) <= 10 and (len(distinct) < max(3, len(filled))):
-        return False
     measures = {text: units.split(text) for text in distinct}
     measures = {text: own for text, own in measures.items() if numerals.is_number(own.number)}
+    has_one_unit = len(measures) == len(distinct) and len({m[1:] for m in measures.values()}) == 1
+    repeat = len(distinct) < max(3, len(filled))
+    if repeat and len(distinct) <= (10 if has_one_unit else FEW_LEVELS):
+        return False
     fills_most = sum(text in measures for text in filled) >= 0.8 * len(filled)
     return fills_most and units.are_of_one_kind(measures.values())
 
@@ -104,6 +107,8 @@ class TextColumn:
         if known:
             # A zone and a unit must agree with training's, and a few years prove no century.
             spelling = replace(spelling, unit=None, abbreviates=None)
+            if known.day_first is not None:
+                spelling = replace(spelling, year_first=None)
             spelling = Spelling(first_year=known.first_year, zoned=known.zoned).otherwise(spelling)
             if self._would_change_cells(known) and not (is_file and self.mostly_refute(known)):
                 spelling = known.otherwise(spelling)

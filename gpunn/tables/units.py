@@ -19,8 +19,11 @@ _COMMON_UNITS = {
     *("ms", "s", "sec", "min", "h", "hr", "hour", "day", "week", "month", "year", "yr", "w", "kw"),
     *("b", "kb", "mb", "gb", "tb", "hz", "khz", "mhz", "ghz", "°c", "°f", "usd", "eur", "gbp"),
 }
-_CURRENCY = r"usd|eur|gbp|jpy|cny|inr|chf|cad|aud|rs\.?|kr\.?|[a-z]{1,2}\$|[₠-₿]"
-_SUFFIXED = re.compile(r"(?P<number>.{0,40}?\d\.?) ?(?P<unit>(?:[^\W\d_]|[°/\"'])[\w°/^·. ]{0,15})")
+_CURRENCY = r"usd|eur|gbp|jpy|cny|inr|chf|cad|aud|rs?\.?(?= )|rs\.?|kr\.?|[a-z]{1,2}\$|[₠-₿]"
+_SUFFIXED = re.compile(
+    r"(?P<number>.{0,40}?\d\.?) ?(?P<unit>(?:[^\W\d_]|[°‰/\"'])[-\w°/^·. ]{0,15})"
+)
+_TRIMMINGS = re.compile(r"^[~≈] ?|(?<=\d[a-z])\+$|[(\[](?=[^\W\d_]|°)|(?<=[^\W\d_])[)\]]$")
 _PREFIXED = re.compile(rf"(?P<unit>{_CURRENCY}) ?(?P<number>-?\d.*)")
 # Alone, a small m is more likely metres, and a K after a space kelvins.
 _PLAINLY_ABBREVIATED = re.compile(r"\d[kKM]\b|[$€£¥]|illion|thousand|[mb]n\b")
@@ -34,6 +37,7 @@ class Measure(NamedTuple):
 
 def split(text: str) -> Measure:
     """A folded text. One with no unit or multiplier is all number."""
+    text = _TRIMMINGS.sub("", text)  # as in ~45 (kg) and 95K+
     currency = _PREFIXED.fullmatch(text)
     text = currency["number"] if currency else text
     match = _SUFFIXED.fullmatch(text)
@@ -47,10 +51,14 @@ def split(text: str) -> Measure:
 
 
 def are_of_one_kind(measures: Collection[Measure]) -> bool:
-    """Whether these have one unit, or else several that are plainly units."""
-    units = {measure.unit for measure in measures} - {""}
-    lone = {measure.multiplier for measure in measures if not measure.unit} - {""}
-    return len(units) + bool(lone) <= 1 or units | lone <= _COMMON_UNITS
+    """Whether these have one unit, or several that are plainly units. A letter that only some
+    have may be part of a code, as in the bus lines 3 and 3A."""
+    units = {measure.unit for measure in measures}
+    named = units - {""}
+    if len(units) == 1 or (len(named) == 1 and len(max(named)) > 1):
+        return True
+    written = {measure.unit or measure.multiplier for measure in measures} - {""}
+    return written <= _COMMON_UNITS and any(len(unit) > 1 for unit in written)
 
 
 def unit_evidence(cells: Collection[str]) -> Spelling:

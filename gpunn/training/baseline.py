@@ -38,7 +38,7 @@ def warn_if_useless(fitted: Fitted, trainer: Trainer) -> None:
     reached = _mean_loss(trainer, z, rows)
     varies = any(ranks.gather(bool(np.nanstd(trainer.plan.source.y[rows], axis=0).any())))
     if varies and not constant - reached > _LEAST_GAIN * abs(constant):
-        advice = "Try more epochs or another learning_rate"
+        advice = "Try more epochs, another learning_rate or validation=0"
         if not trainer.config.encodes:
             advice += ", or leave recipe out, so that the inputs and targets are scaled"
         warnings.warn(

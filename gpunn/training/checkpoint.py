@@ -80,7 +80,9 @@ class Checkpoint:
                 raise self._differs_in(name)
         for name, value in self._captured.items():
             if all(known.get(name) != value for known in description["captured"]):
-                raise self._differs_in(f"{name}, or in a value that its {name} uses")
+                raise self._differs_in(
+                    f"{name}, or in a value that its {name} uses, even one that it only prints"
+                )
         self._captured = description["captured"][0]
         self.ranking, self.first_format = description["ranking"], description["first_format"]
         for stage, saved in description["stages"].items():

@@ -12,7 +12,6 @@ from gpunn.tables.tasks import Task
 
 Values = dict[str, Any]
 _MOST_HELD = 50_000
-_IRIS_ROWS, _CLASSIC_MEAN_RATE = 150, 15.0
 _VAST = 2_000_000  # rows; with more, each member's own row order takes too much memory
 _MANY_SPARSE_INPUTS, _SPARSE_WEIGHTS, _SPARSE_EPOCHS = 2000, 2**20, 30
 
@@ -42,8 +41,7 @@ def classic(task: Task, rows: int) -> Values:
         "activation": Sigmoid(),
         "layout": {"starts": ("uniform", "uniform")},
         "optimizer": SGD(),
-        # The loss is a sum, so with more rows than it was published for, steps would overshoot.
-        "learning_rate": 0.3 if rows <= _IRIS_ROWS else _CLASSIC_MEAN_RATE / rows,
+        "learning_rate": 0.3,
         "epochs": 5000,
         "batch_size": rows,
         "shares_two_classes": False,
@@ -51,6 +49,13 @@ def classic(task: Task, rows: int) -> Values:
         "sums_loss": True,
         "rescales_inputs": True,
     }
+
+
+def classic_rate(rows: int, width: int, outputs: int) -> float:
+    """The loss is a sum, so on a larger job than the published one, 0.3 would overshoot."""
+    if rows * width * outputs <= 120 * 5 * 3:
+        return 0.3
+    return min(0.3, 15 / rows * min(1, 5 / width))
 
 
 def tabular(task: Task, rows: int) -> Values:

@@ -12,7 +12,7 @@ from gpunn.network.schedules import Cosine, Cyclic
 from gpunn.tables.targets import Targets
 from gpunn.training.checks import GivenWeights
 from gpunn.training.config import METRICS, OPTIONS, Config
-from gpunn.training.recipes import RACED, RECIPES, Values, for_sparse
+from gpunn.training.recipes import RACED, RECIPES, Values, classic_rate, for_sparse
 
 _FINE_TUNING_RATE = 0.3  # of the recipe's own
 _REHEARSAL_SHARE = 0.2  # held out by a run that only finds the best epoch
@@ -34,8 +34,11 @@ def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> C
         usual["members"] = 1
     if rows < _ROWS_TO_HOLD_OUT and given.metric == "loss" and not given.resumes_format_2:
         usual |= {"validation": 0.0, "refits": False}
-    if given.resumes_format_2 and recipe == "classic":
-        usual |= {"learning_rate": 0.3, "rescales_inputs": False}
+    if recipe == "classic" and given.resumes_format_2:
+        usual["rescales_inputs"] = False
+    elif recipe == "classic":
+        width = max((usual | inherited | chosen)["hidden"], default=1)
+        usual["learning_rate"] = classic_rate(rows, width, targets.outputs)
     if given.weights and not given.weights.owner:  # they were made for the numbers as given
         usual["rescales_inputs"] = False
     if isinstance(given.loss or inherited.get("loss"), losses.Quantile):

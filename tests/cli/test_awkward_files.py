@@ -21,6 +21,7 @@ def stored(run, lines, *flags):
     "lines",
     [
         ["time,air,y", "TS,Deg C,mm", *ROWS],
+        ["time,air,y", "(1),(2),(3)", "1. When?,1/s,10^3 m", *ROWS],
         ["time,air,y", "When was it?,How warm?,And rain?", '{"Id":"a"},{"Id":"b"},c', *ROWS],
         [
             *["# a note on y, and more"] * 300,
@@ -87,3 +88,10 @@ def test_a_stopped_run_never_replaces_a_model(run, monkeypatch, tmp_path):
     assert run("train", "t.csv", *QUICK)[0] == 130
     assert gpunn.load("m").history == expected
     assert gpunn.load("t-rescued-1.safetensors").best_epoch == 1
+
+
+def test_predict_never_drops_a_first_row_and_skips_a_spreadsheets_padding(run):
+    stored(run, ["time,air,y", *ROWS])
+    lines = ["time,air,y", "gone,gone,gone", *ROWS, ",,", ",,"]
+    assert "--skip-rows 1" in run("predict", "m", write(lines))[2]
+    assert len(run("predict", "m", write(lines), "--missing", "gone")[1].split()) == 1 + 61

@@ -28,6 +28,8 @@ def at(*fields):
         {"1,5 kg": 1.5, "2 kg": 2, "1.200,5 kg": 1200.5},
         {"95.2K": 95_200, "1.5M": 1.5e6, "950": 950, "$2bn": 2e9},
         {"1.2K views": 1200, "1 view": 1, "3M views": 3e6},
+        {"~45.1 (kg)": 45.1, "3 [kg]": 3, "7 kg": 7},
+        {"95.2K+": 95_200, "1M+": 1e6, "12K": 12_000},
         {"5m": 5, "7.5m": 7.5, "9 m": 9},
         {"USD 12.50": 12.5, "USD 1,200.00": 1200, "USD 3": 3},
         {"99/07/20": at(1999, 7, 20), "23/07/20": at(2023, 7, 20)},
@@ -79,6 +81,7 @@ def test_training_settles_what_a_later_cell_leaves_open(trained_on, cell, value)
         ([f"6/17/{year:02}" for year in range(100)], "two-digit year"),
         (["2023-01-05 12:00 IST"], "unknown time zone"),
         (["5 kg", "7 kg", "500 g"], "unit 'g'"),
+        ([f"{13 + n // 12}/{1 + n % 12:02}/01" for n in range(130)], "more than one order"),
         (["23/07/20", "23/07/21"], "more than one order"),
         (["1:30", "2:10:00"], "hours or with minutes"),
     ],
@@ -86,6 +89,23 @@ def test_training_settles_what_a_later_cell_leaves_open(trained_on, cell, value)
 def test_what_is_ambiguous_is_refused(cells, message):
     with pytest.raises(gpunn.InputError, match=message):
         read(cells)
+
+
+def test_a_slip_in_one_date_does_not_turn_the_others_round():
+    with pytest.raises(gpunn.InputError, match="32/03/15"):
+        read(["05/03/15", "32/03/15"], ["13/03/15", "14/03/15"])
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        [f"{line}{branch}" for line in range(1, 40) for branch in ("", "A")],
+        [f"{size}{length}" for size in range(26, 50) for length in "SL"],
+        ["< 1 year", "1 year", *(f"{years} years" for years in range(2, 10)), "10+ years"],
+    ],
+)
+def test_levels_that_start_with_a_number_stay_levels(cells):
+    assert Column.fit(pd.Series(cells * 3), str).kind == "category"
 
 
 def test_a_unit_must_be_that_of_training():

@@ -45,7 +45,7 @@ def test_a_date_with_a_trend_is_followed(validation):
 def test_intervals_of_an_amount_that_is_never_negative_stop_at_zero(zeros):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2000, 3))
-    y = rng.gamma(2, 20, 2000) * (rng.normal(size=2000) < X[:, 0] if zeros else 1)
+    y = rng.gamma(2, 20, 2000) * (rng.normal(size=2000) < X[:, 0] if zeros else np.exp(X[:, 0] / 3))
     model = gpunn.train(X[:1000], y[:1000], recipe="linear")
     low, high = model.predict_interval(X[1000:])
     assert low.min() == 0 and (low <= model.predict(X[1000:])).all()

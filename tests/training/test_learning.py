@@ -104,3 +104,8 @@ def test_a_weak_signal_and_a_constant_target_get_no_such_warning():
     with warnings.catch_warnings(action="error"):
         gpunn.train(X, y + 3 * np.random.default_rng(1).normal(size=2000), recipe="linear")
         gpunn.train(X, np.full(2000, 0.5), recipe="linear", epochs=2)
+
+
+@pytest.mark.parametrize("hidden", [10, 20, (8, 8)])
+def test_classic_learns_at_other_widths(hidden):
+    assert gpunn.train(*iris("train"), recipe="classic", hidden=hidden).score(*iris("train")) > 0.95

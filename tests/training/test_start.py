@@ -94,3 +94,12 @@ def test_a_models_own_weights_bring_its_widths_activation_and_loss(options):
     first = gpunn.train(X, np.exp(y), epochs=20, **options)
     second = gpunn.train(X, np.exp(y), weights=first.weights, **STILL)
     np.testing.assert_allclose(second.predict(X), first.predict(X), atol=1e-5)
+
+
+@pytest.mark.parametrize("recipe", ["tabular", "smooth"])
+def test_a_column_that_was_as_good_as_constant_is_learned(recipe):
+    X, y = curve(600)
+    old = gpunn.train(X * [1, 1, 1e-3, 1], y, recipe=recipe, hidden=32)
+    new = gpunn.train(X * [1, 1, 3, 1], y + 2 * X[:, 2], start=old)
+    X, y = curve(seed=1)
+    assert new.score(X * [1, 1, 3, 1], y + 2 * X[:, 2]) > 0.95

@@ -3,6 +3,7 @@
 import csv
 import io
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -30,9 +31,11 @@ class RowFinder:
         lengths: Counter[int] = Counter()  # of rows, without their empty last cells
         shortest: Record | None = None
         has_whole_row, source, passed = False, io.BytesIO(content), 0
+        padding = self._start_of_padding(content)
         for record in records(content, self._layout.separator):
             cells = record.cells or [""]
-            if record.line <= self._layout.last_header_line or self._is_filler(record):
+            is_among_rows = self._layout.last_header_line < record.line < padding
+            if not is_among_rows or self._is_filler(record):
                 self.skipped += record.line != header.line
                 continue
             if record.end > record.line:
@@ -52,6 +55,12 @@ class RowFinder:
             left_off = set(map(fold, self._layout.header[len(shortest.cells) : named]))
             if not (has_whole_row or left_off <= self._unused) or 2 * as_short <= lengths.total():
                 raise self._misfit(shortest)
+
+    def _start_of_padding(self, content: bytes) -> float:
+        """The line from which a spreadsheet's several empty rows run to the end of the file."""
+        body = content.rstrip(f"{self._layout.separator}\n".encode())
+        empty_rows = content[len(body) :].count(b"\n") - 1
+        return body.count(b"\n") + 2 if empty_rows > 1 else math.inf
 
     def _is_filler(self, record: Record) -> bool:
         """An empty row, the header again, a rule under it, or a comment."""

@@ -34,7 +34,7 @@ def read_file(path: Path, wanted: Wanted, given: Format) -> FileTable:
         content, source = as_utf8(name, content, given.encoding)
     try:
         layout = find_layout(name, content, wanted.names, given)
-        layout = with_further_headers(name, layout, given.skipped_rows)
+        layout = with_further_headers(name, content, layout, wanted, given)
         rows = find_rows(name, content, layout, wanted)
         del content  # the largest thing in memory, if the rows are a copy of it
         return _TextTable(name, layout, rows, wanted, given).read(source, numeric)
