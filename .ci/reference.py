@@ -72,7 +72,9 @@ def estimator(name):
     return entry(name, kind) + "\n\n" + "\n".join(methods)
 
 
-public = {name: getattr(gpunn, name) for name in gpunn.__all__}
+public = {name: getattr(gpunn, name) for name in gpunn.__all__ if name != "nn"}
+in_nn = {f"nn.{name}": getattr(gpunn.nn, name) for name in gpunn.nn.__all__}
+nn_functions = {name: in_nn.pop(name) for name in list(in_nn) if inspect.isfunction(in_nn[name])}
 functions = {name: public.pop(name) for name in ("train", "tune", "load")}
 functions |= {name: public.pop(name) for name in list(public) if inspect.isfunction(public[name])}
 errors = {name: public.pop(name) for name in list(public) if issubclass(public[name], Exception)}
@@ -89,6 +91,10 @@ sections = [
     "## Comparison",
     description("Comparison", Comparison),
     table(members_of(Comparison)),
+    "## gpunn.nn",
+    *(entry(*item) for item in nn_functions.items()),
+    "### Layers",
+    table(in_nn),
     "## Activations, losses, optimizers and schedules",
     table(public),
     "## Errors and warnings",

@@ -1,5 +1,6 @@
-"""Fast multilayer perceptrons, written once against the Array API, for CPUs and CUDA GPUs."""
+"""Fast small neural networks, written once against the Array API, for CPUs and CUDA GPUs."""
 
+from gpunn import nn
 from gpunn.backend.selection import available_devices
 from gpunn.bench.compare import compare_devices
 from gpunn.bench.report import load_timings
@@ -54,6 +55,7 @@ __all__ = [
     "compare_devices",
     "load",
     "load_timings",
+    "nn",
     "train",
     "tune",
 ]

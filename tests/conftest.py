@@ -7,6 +7,9 @@ import pytest
 
 import gpunn
 from tests.cuda import emulator
+from tests.libraries import lib  # noqa: F401 (a fixture)
+
+WITH_GPU_TESTS = {"test_on_cuda.py", "test_gradients.py", "test_steps.py"}
 
 if importlib.util.find_spec("hypothesis"):  # a GPU machine may have little but pytest
     from hypothesis import HealthCheck, settings
@@ -41,7 +44,7 @@ def _can_emulate():
 def pytest_ignore_collect(collection_path, config):
     """`pytest -m gpu` needs none of the dev extra, so it leaves other modules unimported."""
     if config.option.markexpr == "gpu" and collection_path.is_file():
-        return collection_path.name not in {"test_on_cuda.py", "test_gradients.py"} or None
+        return collection_path.name not in WITH_GPU_TESTS or None
     return None
 
 

@@ -37,7 +37,7 @@ def curve(rows=300, inputs=4, seed=0):
 
 
 def flat(model):
-    arrays = [a for member in model.members for layer in member.weights for a in layer]
+    arrays = [array for member in model.members for array in member.parameters.values()]
     return np.concatenate(arrays, axis=None)
 
 

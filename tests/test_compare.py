@@ -108,3 +108,9 @@ def test_timings_saved_by_the_first_release_open():
 def test_mistakes_are_refused(mistake):
     with pytest.raises(gpunn.InputError):
         gpunn.compare_devices(**mistake)
+
+
+@pytest.mark.filterwarnings("error:This model has learned")
+def test_a_job_that_learns_is_timed_without_a_warning():
+    comparison = gpunn.compare_devices(sizes=(20, 64, 3), rows=2000, epochs=20, repeats=1)
+    assert "yes" in str(comparison)

@@ -11,7 +11,7 @@ import pytest
 from matplotlib.image import imread
 
 import gpunn
-from tests.helpers import ROOT
+from tests.helpers import ROOT, needed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -54,6 +54,12 @@ def test_the_readmes_first_command_prints_test_accuracy(run):
 @pytest.mark.parametrize("script", ["iris.py", "digits_grid_search.py"])
 def test_example_scripts(script, run):
     assert float(run(sys.executable, f"examples/{script}").split()[-1]) >= 0.85
+
+
+@pytest.mark.parametrize("library", ["numpy", "array_api_strict", "torch", "jax"])
+def test_the_three_steps_example_in_each_library(library, run):
+    needed(library)
+    assert float(run(sys.executable, "examples/three_steps.py", library).split()[-1]) >= 0.9
 
 
 def test_the_reference_is_what_the_docstrings_say(run):

@@ -23,6 +23,7 @@ from gpunn.network.losses import CrossEntropy
 from gpunn.network.network import perceptron
 from gpunn.network.optimizers import Adam
 from gpunn.network.step import TrainingStep
+from gpunn.network.training_aids import with_aids
 from gpunn.sklearn import MLPRegressor, TabularRegressor
 from tests.helpers import assert_same_training, blobs, curve, flat, needed
 
@@ -90,8 +91,10 @@ def test_predictions_come_back_in_the_library_that_asked(module):
 
 def test_a_step_with_dropout_runs_under_jax_jit():
     jax, rng = needed("jax"), np.random.default_rng(0)
-    step = TrainingStep(perceptron((4, 9, 3), Mish()), CrossEntropy(), Adam())
-    variables = {p.name: rng.normal(size=p.shape).astype("f4") for p in step.network.parameters}
+    network = with_aids(perceptron((4, 9, 3), Mish()), multiplies_inputs=True, has_dropout=True)
+    step = TrainingStep(network, CrossEntropy(), Adam())
+    shapes = {name: declared.matrix_shape for name, declared in network.parameters.items()}
+    variables = {name: rng.normal(size=shape).astype("f4") for name, shape in shapes.items()}
     variables["dropout"] = np.float32([[0.4]])
     x, y = rng.normal(size=(6, 4)).astype("f4"), rng.integers(3, size=(6, 1)).astype("f4")
     rows = Rows(x, y, np.ones_like(y), np.arange(6, dtype="u4")[:, None], np.uint32([[2**32 - 5]]))

@@ -12,6 +12,7 @@ import array_api_compat.numpy
 import numpy as np
 from numpy.typing import NDArray
 
+from gpunn.backend.blas import blas_threads
 from gpunn.backend.host import free_memory
 from gpunn.errors import OutOfMemoryError
 from gpunn.interface import Array, Namespace
@@ -35,6 +36,18 @@ class Device:
         if self.gpu is None:
             return array_api_compat.numpy
         return importlib.import_module("array_api_compat.cupy")
+
+    @property
+    def can_compile(self) -> bool:
+        return True
+
+    @property
+    def has_float64(self) -> bool:
+        return True
+
+    def limited_to(self, threads: int | None) -> contextlib.AbstractContextManager[None]:
+        """Hold its array library to so many threads."""
+        return blas_threads(threads if self.gpu is None else None)
 
     def put(self, array: Array) -> Array:
         """`array` in C order on this device, copied only if need be."""
@@ -99,4 +112,6 @@ def device_of(array: Any) -> Device:
 
 
 def to_host(array: Array) -> Host:
+    if is_instance(array, "torch", "Tensor"):
+        return np.asarray(array.numpy(force=True))
     return np.asarray(array if device_of(array) is CPU else array.get())

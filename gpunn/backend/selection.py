@@ -4,10 +4,12 @@ import functools
 import os
 import re
 import warnings
+from typing import Any
 
 import numpy as np
 
-from gpunn.backend.device import CPU, Device, cupy
+from gpunn.backend.device import CPU, Device, cupy, is_instance
+from gpunn.backend.pytorch import require_torch
 from gpunn.errors import DeviceUnavailableError, GpunnWarning, InputError
 
 _INSTALL = "install gpunn with its cuda13 extra, or with cuda12 for a CUDA 12 driver"
@@ -29,8 +31,9 @@ def diagnose() -> dict[str, str | None]:
     return {"cpu": None, **gpus}
 
 
-def select(device: str, *, fallback: bool = False, worth_a_gpu: bool = True) -> Device:
-    """The device for a request: "cpu", "cuda", "cuda:N" or "auto"."""
+def select(device: Any, *, fallback: bool = False, worth_a_gpu: bool = True) -> Device:
+    """The device for a request: "cpu", "cuda", "cuda:N", one of PyTorch's, or "auto"."""
+    device = device_name(device)
     fallback = environment_flag("GPUNN_CPU_FALLBACK", default=False) or fallback
     if device == "auto" and not worth_a_gpu:
         return CPU
@@ -55,10 +58,22 @@ def environment_flag(name: str, *, default: bool) -> bool:
     return value in _YES if value else default
 
 
-def require(device: str) -> Device:
+def device_name(device: Any) -> Any:
+    """PyTorch's devices go by names that start with "torch:"."""
+    is_torchs = is_instance(device, "torch", "device") or str(device).startswith("mps")
+    return f"torch:{device}" if is_torchs else device
+
+
+def require(device: Any) -> Device:
     """Like `select`, with no way back to the CPU."""
+    device = device_name(device)
+    if isinstance(device, str) and device.startswith("torch:"):
+        return require_torch(device.removeprefix("torch:"))
     if not (isinstance(device, str) and re.fullmatch(r"cpu|cuda(:[0-9]+)?", device)):
-        raise InputError(f'Unknown device {device!r}. Use "cpu", "cuda", "cuda:N" or "auto".')
+        raise InputError(
+            f'Unknown device {device!r}. Use "cpu", "cuda", "cuda:N" or "auto"; or one of '
+            'PyTorch\'s, such as "torch:cpu" or "mps".'
+        )
     if device == "cpu":
         return CPU
     count = gpu_count()

@@ -1,10 +1,12 @@
 """`gpunn.compare_devices`."""
 
+import contextlib
 import importlib.metadata
 import math
 import platform
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -13,12 +15,18 @@ import numpy as np
 
 from gpunn.backend.arrays import adopt
 from gpunn.backend.device import Host, cupy, to_host
-from gpunn.backend.selection import available_devices, diagnose, require
+from gpunn.backend.selection import available_devices, device_name, diagnose, require
 from gpunn.bench.jobs import TimedJob, read_sweep, rows_of
 from gpunn.bench.report import Comparison
 from gpunn.bench.results import Timing
 from gpunn.engines.threads import default_threads
-from gpunn.errors import CompileError, DeviceUnavailableError, InputError, OutOfMemoryError
+from gpunn.errors import (
+    CompileError,
+    DeviceUnavailableError,
+    GpunnWarning,
+    InputError,
+    OutOfMemoryError,
+)
 from gpunn.model import Model
 from gpunn.tables.intake import as_table
 from gpunn.training.api import train
@@ -54,6 +62,7 @@ def compare_devices(
         sizes: Layer widths, from the inputs to the classes, or to 1 for a number.
         rows: In place of the workload's.
         devices: By default, the CPU and every GPU. One that cannot be used is a row that says why.
+            PyTorch's, such as "torch:cpu", are timed only if named, and always eagerly.
         engines: Which engines to time on each.
         repeats: Warm calls after the first, which is reported apart.
         sweep: As in `{"width": [64, 256]}`; or of "batch_size", "rows", "threads" or "members".
@@ -70,7 +79,11 @@ def compare_devices(
         raise InputError("Pass both X and y, or else a workload with any sizes and rows.")
     swept, values = read_sweep(sweep)
     job = TimedJob.made_up(workload, sizes, rows, options) if X is None else TimedJob(X, y, options)
+    names = list(map(device_name, devices or diagnose()))
     name, facts = job.name(swept), describe_machine(options.get("threads"))
+    for device in (device for device in names if device.startswith("torch:")):
+        with contextlib.suppress(DeviceUnavailableError):
+            facts[device] = require(device).product_name()
     machine = machine or facts.get("cuda:0", facts["cpu"])
     variants: dict[Any, TimedJob]
     variants = {value: job.varied(swept, value) for value in values} if swept else {None: job}
@@ -78,8 +91,8 @@ def compare_devices(
     for value, variant in variants.items():
         contenders = [
             Timing(device, engine, value, machine=machine)
-            for device in devices or diagnose()
-            for engine in engines
+            for device in names
+            for engine in (["eager"] if device.startswith("torch:") else engines)
         ]
         timings += _timed(contenders, variant, repeats)
     return Comparison(name, swept, timings, {machine: facts})
@@ -155,7 +168,8 @@ def _agreement(models: list[Model], job: TimedJob) -> list[bool | None]:
     standstill |= {"device": models[0].device, "engine": models[0].engine}
     if not job.options.get("start"):
         standstill["recipe"] = models[0].recipe
-    untrained = predicted(train(job.X, job.y, **job.options | standstill))
+    with warnings.catch_warnings(action="ignore", category=GpunnWarning):  # it learns nothing
+        untrained = predicted(train(job.X, job.y, **job.options | standstill))
     each = list(map(predicted, models))
     allowed = _AGREEMENT * np.linalg.norm(each[0] - untrained) + 1e-6 * np.linalg.norm(each[0])
     # Once a job has converged, all predictions are near each other, and only the loss tells.

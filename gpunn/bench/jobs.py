@@ -9,6 +9,7 @@ import numpy as np
 from gpunn.backend.arrays import is_sparse
 from gpunn.bench.workloads import WORKLOADS, Workload
 from gpunn.errors import InputError
+from gpunn.options import one_of
 from gpunn.tables.intake import as_array_or_frame, as_table, take_rows
 from gpunn.training import checks
 from gpunn.training.config import OPTIONS, Config
@@ -29,7 +30,7 @@ class TimedJob:
     def made_up(
         cls, name: str, sizes: Sequence[int] | None, rows: int | None, options: dict[str, Any]
     ) -> "TimedJob":
-        workload = WORKLOADS[checks.one_of(WORKLOADS)("workload", name)]
+        workload = WORKLOADS[one_of(WORKLOADS)("workload", name)]
         workload = replace(
             workload,
             sizes=tuple(workload.sizes if sizes is None else sizes),
@@ -80,6 +81,8 @@ class TimedJob:
     def _depth(self) -> int:
         settings = Config.given(self.options)
         usual = RECIPES.get(settings.recipe, RECIPES["tabular"])("classification", 1)
+        if settings.layers is not None:
+            raise InputError("A sweep over width sets hidden, so it cannot go with layers.")
         return len(settings.hidden or usual["hidden"])
 
 

@@ -18,7 +18,9 @@ File = Annotated[
     Path, Argument(help="A table: text, .gz, .zip, .xlsx or Parquet.", show_default=False)
 ]
 ModelFile = Annotated[Path, Argument(help="A model saved by `gpunn train`.", show_default=False)]
-Device = Annotated[str, Option(help="cpu, cuda, cuda:N or auto.")]
+Device = Annotated[
+    str, Option(help="cpu, cuda, cuda:N, auto, or PyTorch's, such as torch:cpu or mps.")
+]
 Fallback = Annotated[bool, Option("--fallback", help="Use the CPU if the GPU cannot be used.")]
 Separator = Annotated[
     str | None, Option(help="One character, tab or space.", rich_help_panel=_READING)

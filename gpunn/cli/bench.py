@@ -36,7 +36,7 @@ def bench(
     members: Annotated[int | None, Option(help="As for train.")] = None,
     dtype: Annotated[str | None, Option(help="As for train.")] = None,
     threads: Annotated[int | None, Option(help="As for train.")] = None,
-    device: Annotated[list[str] | None, Option(help="Only these: cpu,cuda:1.")] = None,
+    device: Annotated[list[str] | None, Option(help="Only these: cpu,cuda:1,torch:cpu.")] = None,
     engine: Annotated[list[str] | None, Option(help="Only compiled, or eager.")] = None,
     repeats: Annotated[int, Option(help="Warm calls after the first.")] = 3,
     sweep: Annotated[

@@ -18,23 +18,21 @@ _LONGER_ON_CPU = 4  # for compiled calls: the estimate is for slow cores, and a 
 
 @dataclass(frozen=True)
 class Cost:
-    """Rough seconds for one step of a network with these layer widths, inputs first."""
+    """Rough seconds for one step, from the widths of its products, inputs first."""
 
     sizes: tuple[int, ...]
-    batch: int
-    members: int
+    weights: int  # how many numbers a member learns
+    batch: int = 1
+    members: int = 1
     cells: int = 0  # in a row, if the CPU can skip the other inputs
 
-    @property
-    def weights(self) -> int:
-        return sum((a + 1) * b for a, b in pairwise(self.sizes))
-
     def seconds(self, engine: str, device: Device) -> float:
-        layers, flops = len(self.sizes) - 1, 6 * self.weights * self.batch
-        if device != CPU:
+        layers = len(self.sizes) - 1
+        flops = 6 * sum((a + 1) * b for a, b in pairwise(self.sizes)) * self.batch
+        if device.gpu is not None:
             overhead = 8e-6 if engine == "compiled" else 4e-4 * self.members
             return layers * overhead + self.members * flops / 3e12
-        if self.cells:
+        if self.cells and device == CPU:
             flops -= 6 * (self.sizes[0] - self.cells) * self.sizes[1] * self.batch
         compiled = 1e-6 + flops / 1.2e11 + self.weights * 1e-9
         units = self.batch * sum(self.sizes[1:])
@@ -79,7 +77,9 @@ def start_engine(
     job: Job, request: str, device: Device, threads: int | None, repays: bool
 ) -> Engine:
     """The requested engine; "auto" compiles if that `repays` and works."""
-    if request == "compiled" or (request == "auto" and repays):
+    if request == "compiled" and not device.can_compile:
+        raise CompileError(f'Only the eager engine runs on {device}. Drop engine="compiled".')
+    if request == "compiled" or (request == "auto" and repays and device.can_compile):
         try:
             if device == CPU:
                 from gpunn.engines.cpu.engine import CpuEngine
@@ -93,4 +93,4 @@ def start_engine(
                 raise
             message = f"Training eagerly on {device}, which is slower: {error}"
             warnings.warn(message, GpunnWarning, stacklevel=2)
-    return EagerEngine(job, device, threads if device == CPU else None)
+    return EagerEngine(job, device, threads)

@@ -7,7 +7,6 @@ import numpy as np
 
 from gpunn.backend.device import CPU, Device, Host, to_host
 from gpunn.engines.base import ABSENT, Block, Job, Meanwhile, Stacked, summed
-from gpunn.engines.threads import blas_threads
 from gpunn.interface import Array, Arrays, Rows
 
 _FLUSH_EVERY = 64  # steps, on average
@@ -65,14 +64,14 @@ class EagerEngine:
     @np.errstate(all="ignore")
     def evaluate(self, block: Block, order: Host) -> dict[str, Host]:
         assert self.job.evaluate is not None
-        widest = max(max(array.shape[1:]) for array in self.job.parameters.values())
+        widest = max(self.job.inputs, *(array.shape[2] for array in self.job.parameters.values()))
         size = max(self.job.batch, _EVALUATED_CELLS // widest)
         totals: dict[str, Host] = defaultdict(lambda: np.zeros(len(order)))
         for member, own in enumerate(order):
             picked = self._device.put(own[own != ABSENT])
             for start in range(0, max(1, len(picked)), size):
                 x, y, weight = self._take(block, picked[start : start + size])
-                with blas_threads(self._threads):
+                with self._device.limited_to(self._threads):
                     sums = self.job.evaluate(
                         self._variables[member], Rows(x, y, weight, None, None), self._xp
                     )
@@ -111,10 +110,11 @@ class EagerEngine:
         return Block(x, *(self._xp.take(array, rows, axis=0) for array in block[1:]))
 
     def _gradients(self, member: int, rows: Rows) -> Arrays:
-        with blas_threads(self._threads):
+        with self._device.limited_to(self._threads):
             sums = self.job.step.gradients(self._variables[member], rows, self._xp)
         # A user's activation can widen the dtype, as where(c, 1.0, 0.1) does.
-        return {name: array.astype(self._dtype, copy=False) for name, array in sums.items()}
+        dtype = rows.weight.dtype
+        return {n: a if a.dtype == dtype else self._xp.astype(a, dtype) for n, a in sums.items()}
 
     def _adjust(self, member: int, sums: Arrays, rate: Array, key: int) -> None:
         variables, xp = self._variables[member], self._xp

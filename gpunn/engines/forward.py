@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 from gpunn.backend.device import CPU, Device, Host
 from gpunn.errors import CompileError, GpunnWarning, TraceError
+from gpunn.forking import delaying_forks
 from gpunn.interface import Array, Arrays, Forward
 
 Outputs: TypeAlias = Callable[[Array], Array]  # from rows to (members, rows, outputs)
@@ -18,7 +19,7 @@ def choose_forward(
     forward: Forward, members: list[dict[str, Host]], shape: tuple[int, int], device: Device
 ) -> Outputs:
     """For dense inputs on `device`, of this shape in all."""
-    if device != CPU:
+    if device.gpu is not None:
         from gpunn.engines.cuda.forward import CompiledForward
 
         try:
@@ -27,6 +28,7 @@ def choose_forward(
             if not isinstance(error, TraceError):  # training has already told of that
                 message = f"Predicting eagerly on {device}, which is slower: {error}"
                 warnings.warn(message, GpunnWarning, stacklevel=2)
+    if device != CPU:
         members = [{name: device.put(a) for name, a in own.items()} for own in members]
     elif shape[0] * len(members) * (_units(members) + 50) * 2e-9 > 0.1:
         return compiled_forward(forward, members, shape)
@@ -56,10 +58,14 @@ def eager_forward(forward: Forward, members: list[Arrays], device: Device) -> Ou
         starts = range(0, x.shape[0], size)
         return xp.concat([forward(parameters, x[i : i + size], xp) for i in starts])
 
-    if len(members) == 1:
-        return lambda x: of_one(members[0], x)[None]
-    return lambda x: xp.stack([of_one(parameters, x) for parameters in members])
+    def of_all(x: Array) -> Array:
+        with delaying_forks():
+            outputs = [of_one(parameters, x) for parameters in members]
+        return xp.stack(outputs) if len(outputs) > 1 else outputs[0][None]
+
+    return of_all
 
 
 def _units(members: list[Arrays]) -> int:
-    return int(sum(array.shape[1] for array in members[0].values()) // 2)
+    """About how many values a row has along the way."""
+    return max(1, sum(array.shape[1] for array in members[0].values() if array.shape[0] > 1))

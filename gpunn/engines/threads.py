@@ -1,22 +1,8 @@
-"""Python threads that carry native calls, and a limit on BLAS's own."""
+"""Python threads that carry native calls."""
 
-import contextlib
-import functools
 import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any
-
-from gpunn.forking import in_each_child
-
-_blas_lock = threading.Lock()
-
-
-@in_each_child
-def _renew_blas_lock() -> None:
-    global _blas_lock
-    _blas_lock = threading.Lock()
 
 
 def default_threads(sharers: float = 1) -> int:
@@ -52,20 +38,3 @@ class ThreadPool:
                 wait(started)
         for helper in started:
             helper.result()
-
-
-@functools.cache
-def _blas() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")
-
-
-@contextlib.contextmanager
-def blas_threads(threads: int | None) -> Iterator[None]:
-    """Hold BLAS to a user's thread count. That is process-wide, so such jobs take turns."""
-    if threads is None:
-        yield
-        return
-    with _blas_lock, _blas().limit(limits=threads):
-        yield

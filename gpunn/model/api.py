@@ -5,6 +5,7 @@ import operator
 import os
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from gpunn.errors import InputError
 from gpunn.files import write_atomically
 from gpunn.interface import Array
 from gpunn.model import migrations, storage
+from gpunn.model.any_library import forward
 from gpunn.model.description import describe, restore
 from gpunn.model.export import onnx_model
 from gpunn.model.fitted import Fitted
@@ -25,9 +27,11 @@ from gpunn.model.intervals import centre_and_doubt
 from gpunn.model.jacobian import jacobian
 from gpunn.model.prediction import Finish, blanks, map_outputs
 from gpunn.network import metrics
-from gpunn.network.activations import ACTIVATIONS, Activation
+from gpunn.network.base import Layer
+from gpunn.network.containers import Sequential
+from gpunn.network.layers import Activation
 from gpunn.network.links import LINKS, RANGES, predictions
-from gpunn.network.network import Network
+from gpunn.network.network import Network, own_parts
 from gpunn.tables.intake import Table, is_float64
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.record import read_record
@@ -69,7 +73,7 @@ class Model:
 
     @property
     def device(self) -> str:
-        """Where it trained and now predicts: "cpu" or "cuda:N"."""
+        """Where it trained and now predicts: "cpu", "cuda:N", or PyTorch's, as "torch:cpu"."""
         return str(self._device)
 
     @property
@@ -102,12 +106,23 @@ class Model:
     @property
     def weights(self) -> list[tuple[Host, Host]]:
         """`[(W, b), ...]` on the encoded inputs, with W of shape (fan_in, fan_out). Read-only."""
-        if len(self.fitted.members) > 1:
-            raise AttributeError(
-                "An ensemble has no single weights. Use model.members[0].weights, or train with "
-                "members=1."
-            )
+        self._require_one_member("weights")
+        if not self.fitted.network.is_perceptron:
+            raise AttributeError("These layers are not pairs of weights. Use model.parameters.")
         return Weights(self.fitted)
+
+    @property
+    def network(self) -> Sequential:
+        """Its layers, the output layer included, for the functions of `gpunn.nn`."""
+        layers: Sequential = self.fitted.network.layers
+        return layers
+
+    @property
+    def parameters(self) -> dict[str, Host]:
+        """Copies of `network`'s, by name. They act on `encode(X)`, and give raw outputs."""
+        self._require_one_member("parameters")
+        (own,), declared = self.fitted.parameters, self.fitted.network.parameters
+        return {name: own[name].reshape(declared[name].shape).copy() for name in declared}
 
     @property
     def history(self) -> dict[str, list[float]]:
@@ -219,16 +234,32 @@ class Model:
             inputs = encoding.whole(table)
             return like(inputs.copy() if inputs is table else inputs, X)
 
-    def features(self, X: Any) -> Any:
-        """The last hidden layer, with members side by side; with no hidden layer, `encode`."""
-        fitted, body = self.fitted, Network(self.fitted.network.layers[:-1])
-        if not body.layers:
+    def forward(self, x: Any) -> Any:
+        """`predict` for numbers, or `predict_proba` for classes, computed in `x`'s own library.
+
+        So `torch.autograd` and `jax.jit` go through it. Every column must be a number.
+        """
+        return forward(self.fitted, x)
+
+    def features(self, X: Any, layer: int | None = None) -> Any:
+        """The output of `network[: layer + 1]`, with members side by side.
+
+        By default, it is the input of the output layer.
+        """
+        fitted, count = self.fitted, len(self.network)
+        if not (layer is None or (isinstance(layer, Integral) and -count <= layer < count)):
+            raise InputError(
+                f"layer must be from 0 to {count - 1}, not {layer!r}. See model.network."
+            )
+        end = count - 1 if layer is None else layer % count + 1
+        if not end:
             return self.encode(X)
+        body = Network(self.network[:end], fitted.network.inputs)
 
         def side_by_side(x: Array, hidden: Array) -> Array:
             return device_of(hidden).xp.concat(list(hidden), axis=1)
 
-        members = [{p.name: own[p.name] for p in body.parameters} for own in fitted.parameters]
+        members = fitted.parameters
         with self._working_on(table := fitted.select(X, self._device)):
             job = body, members, fitted.encoding, table, self._device, side_by_side
             return like(map_outputs(*job), X)
@@ -258,12 +289,12 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """The model's file, which every later release can open, and the code that it lacks."""
-        activation = self.fitted.network.activation
-        own = None if type(activation) in ACTIVATIONS.values() else activation
-        return {"file": storage.pack("model", *describe(self.fitted)), "activation": own}
+        own = [(isinstance(part, Layer), part.source) for part in own_parts(self.network)]
+        return {"file": storage.pack("model", *describe(self.fitted)), "own": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.fitted = _opened(state["file"], "This pickle", state["activation"])
+        layers = [own if is_layer else Activation(own) for is_layer, own in state.get("own", ())]
+        self.fitted = _opened(state["file"], "This pickle", state.get("activation"), layers)
         self._device = CPU  # a pickle must open where there is no GPU
 
     def __copy__(self) -> "Model":
@@ -311,6 +342,13 @@ class Model:
             return self.fitted.targets.decode(outputs[0])  # links keep the order of outputs
         return self.fitted.targets.decode(self._average(outputs))
 
+    def _require_one_member(self, what: str) -> None:
+        if len(self.fitted.members) > 1:
+            raise AttributeError(
+                f"An ensemble has no single {what}. Use model.members[0].{what}, or train with "
+                "members=1."
+            )
+
     def _require_classes(self) -> None:
         if self.task == "regression":
             raise InputError("This model predicts numbers, not probabilities. Use predict.")
@@ -321,7 +359,8 @@ def load(
     device: str = "cpu",
     *,
     fallback: bool = False,
-    activation: Activation | None = None,
+    activation: Any = None,
+    layers: Any = None,
 ) -> Model:
     """Open a saved model.
 
@@ -330,12 +369,17 @@ def load(
         device: Where it is to predict.
         fallback: Warn and use the CPU if the GPU cannot be used.
         activation: Your own, if it was trained with one, since a file holds no code.
+        layers: Those that it was trained with, if any of them is your own.
     """
-    fitted = _opened(Path(path).read_bytes(), os.fspath(path), activation)
+    fitted = _opened(Path(path).read_bytes(), os.fspath(path), activation, layers)
     return Model(fitted, select(device, fallback=fallback))
 
 
-def _opened(content: bytes, name: str, activation: Activation | None) -> Fitted:
+def _opened(content: bytes, name: str, activation: Any, layers: Any) -> Fitted:
     description, arrays, version = storage.unpack("model", content, name)
     migrations.upgrade(description, arrays, version)
-    return restore(description, arrays, activation)
+    given = [] if layers is None else [Sequential(layers)]
+    given += [] if activation is None else [Sequential(Activation(activation))]
+    if activation is not None and not any(own_parts(given)):
+        raise InputError("A model file knows gpunn's own activations. Load it with no activation.")
+    return restore(description, arrays, list(own_parts(given)))

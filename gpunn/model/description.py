@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.errors import InputError, ModelFileError
+from gpunn.errors import ModelFileError
+from gpunn.interface import Arrays
 from gpunn.model.fitted import Fitted, Member
 from gpunn.model.intervals import Intervals
-from gpunn.network import layers
-from gpunn.network.activations import ACTIVATIONS, Activation
-from gpunn.network.layers import Activate, Layer
+from gpunn.model.layer_records import describe_layer, describe_part, own_fingerprint, restore_layers
 from gpunn.network.losses import LOSSES, SigmoidSquared
 from gpunn.network.network import Network
+from gpunn.network.own import Own
 from gpunn.tables.columns import Column
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.scaling import Scaling
@@ -28,7 +28,7 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
     encoding, targets = fitted.encoding, fitted.targets
     arrays: dict[str, Host] = {}
     for index, member in enumerate(fitted.members):
-        arrays |= {f"{index}.{name}": array for name, array in member.parameters.items()}
+        arrays |= {f"members.{index}.{name}": array for name, array in member.parameters.items()}
         arrays |= {f"{index}.{name}": np.array(v, float) for name, v in member.history.items()}
     if encoding.scaling:
         arrays |= {f"inputs.{n}": np.asarray(a) for n, a in asdict(encoding.scaling).items()}
@@ -41,16 +41,18 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
             arrays[f"targets.{name}"] = getattr(targets, name)
     if fitted.intervals:
         arrays |= {f"intervals.{name}": array for name, array in vars(fitted.intervals).items()}
+    if (fingerprint := own_fingerprint(fitted.network, fitted.parameters[0])).size:
+        arrays["own_fingerprint"] = fingerprint
     description = {
-        "layers": describe_layers(fitted.network),
-        "activation": describe_part(fitted.network.activation, ACTIVATIONS),
+        "layers": describe_layer(fitted.network.layers),
+        "width": fitted.network.inputs,
         "loss": describe_part(fitted.loss, STORED_LOSSES),
         **{name: getattr(fitted, name) for name in ("link", "recipe", "engine", "trials")},
         "members": [{"history": list(m.history), "epoch": m.epoch} for m in fitted.members],
         "inputs": {
             "names": encoding.names,
             "columns": [asdict(column) for column in encoding.columns],
-            "dtype": encoding.dtype,
+            **{name: getattr(encoding, name) for name in ("dtype", "id_levels", "takes_sparse")},
             "statistics": [statistic.column for statistic in encoding.statistics],
         },
         "targets": {
@@ -67,32 +69,16 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
     return description, arrays
 
 
-def describe_layers(network: Network) -> list[dict[str, Any]]:
-    return [
-        {"kind": type(layer).__name__, **({} if isinstance(layer, Activate) else vars(layer))}
-        for layer in network.layers
-    ]
-
-
-def describe_part(part: Any, known: dict[str, Any]) -> dict[str, Any] | None:
-    """An activation or a loss: by its name and settings, or as the user's own."""
-    name = next((name for name, kind in known.items() if type(part) is kind), None)
-    if name is None:
-        return None if part is None else {"own": type(part).__name__}
-    return {"name": name, "settings": asdict(part)}
-
-
-def restore(description: Any, arrays: dict[str, Host], activation: Activation | None) -> Fitted:
+def restore(description: Any, arrays: dict[str, Host], own: list[Own]) -> Fitted:
     def section(prefix: str) -> dict[str, Any]:
         return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
 
-    network, members = _network(description, activation), []
+    network = Network(restore_layers(description["layers"], own), description["width"])
+    members = []
     for index, member in enumerate(description["members"]):
-        parameters = {
-            p.name: arrays[f"{index}.{p.name}"].reshape(p.shape) for p in network.parameters
-        }
         history = {name: arrays[f"{index}.{name}"].tolist() for name in member["history"]}
-        members.append(Member(parameters, history, member["epoch"]))
+        members.append(Member(section(f"members.{index}."), history, member["epoch"]))
+    _require_same_parts(network, members[0].parameters, arrays.get("own_fingerprint"))
     inputs, targets, classes, loss = (
         description[k] for k in ("inputs", "targets", "classes", "loss")
     )
@@ -108,7 +94,15 @@ def restore(description: Any, arrays: dict[str, Host], activation: Activation | 
         members,
         description["link"],
         STORED_LOSSES[loss["name"]](**loss["settings"]) if loss and "name" in loss else None,
-        Encoding(inputs["names"], columns, scaling, inputs["dtype"], statistics),
+        Encoding(
+            inputs["names"],
+            columns,
+            scaling,
+            inputs["dtype"],
+            statistics,
+            id_levels=inputs["id_levels"],
+            takes_sparse=inputs["takes_sparse"],
+        ),
         Targets(
             **targets | {"spellings": list(map(_spelling, targets["spellings"]))},
             classes=classes and np.array(classes["values"], classes["dtype"]),
@@ -129,20 +123,16 @@ def _spelling(saved: Any) -> Spelling:
     return Spelling(**saved | {"missing": tuple(saved["missing"])})
 
 
-def _network(description: Any, activation: Any) -> Network:
-    saved = description["activation"] or {}
-    if "own" in saved and not isinstance(activation, Activation):
+def _require_same_parts(network: Network, parameters: Arrays, fingerprint: Host | None) -> None:
+    """A file from before format 3 has no fingerprint."""
+    shapes = {name: declared.matrix_shape for name, declared in network.parameters.items()}
+    is_same = shapes == {name: array.shape for name, array in parameters.items()}
+    if is_same and fingerprint is not None:
+        found = own_fingerprint(network, parameters)
+        is_same = found.shape == fingerprint.shape
+        is_same = is_same and np.allclose(found, fingerprint, equal_nan=True)
+    if not is_same:
         raise ModelFileError(
-            f"This model was trained with your own activation, {saved['own']}, and a file "
-            f"holds no code. Pass it again: gpunn.load(path, activation={saved['own']}())."
+            "The layers or activation that you passed do not compute what this model's own did. "
+            "Pass the same ones, with the same settings."
         )
-    if "name" in saved:
-        if activation is not None:
-            raise InputError(f"This model has its own {saved['name']}. Load it with no activation.")
-        activation = ACTIVATIONS[saved["name"]](**saved["settings"])
-    kinds = {n: k for n, k in vars(layers).items() if isinstance(k, type) and issubclass(k, Layer)}
-    network = []
-    for settings in description["layers"]:
-        kind = kinds[settings.pop("kind")]
-        network.append(Activate(activation) if kind is Activate else kind(**settings))
-    return Network(tuple(network))

@@ -30,10 +30,10 @@ def jacobian(fitted: Fitted, table: Table) -> Host:
 def _of_member(fitted: Fitted, parameters: Arrays, x: Host, d_x: Host) -> tuple[Host, Host]:
     """Its prediction and slopes. `d_x` has each input's slope by its source column."""
     network, ending = fitted.network, (fitted.link, fitted.targets.task, CPU.xp)
-    z, saved = network.feedforward(parameters, x, CPU.xp)
-    by_input = (
-        np.stack(network.input_gradients(parameters, saved, CPU.xp), axis=2) * d_x[:, :, None]
-    )
+    z, saved = network.layers.forward(parameters, x, CPU.xp)
+    each_output = (np.broadcast_to(unit, z.shape) for unit in np.eye(z.shape[1]))
+    slopes = [network.layers.backward(parameters, saved, d_z, CPU.xp)[0] for d_z in each_output]
+    by_input = np.stack(slopes, axis=2) * d_x[:, :, None]
     rows, columns = len(x), len(fitted.encoding.columns)
     d_z = np.zeros((columns, *z.shape))
     np.add.at(d_z, fitted.encoding.sources, by_input.swapaxes(0, 1))

@@ -1,5 +1,6 @@
 """Opening what earlier releases stored. `tests/formats/` has a sample of each kind."""
 
+import re
 import sys
 from dataclasses import asdict, fields
 from types import ModuleType, SimpleNamespace
@@ -8,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.model.description import STORED_LOSSES, describe_layers, describe_part
+from gpunn.model.description import STORED_LOSSES
 from gpunn.model.fitted import Fitted, Member
+from gpunn.model.layer_records import describe_layer, describe_part
 from gpunn.network import losses
 from gpunn.network.activations import ACTIVATIONS, Identity
 from gpunn.network.network import Network, perceptron
+from gpunn.network.training_aids import MULTIPLIER, without_aids
 from gpunn.tables.columns import Column
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.levels import FEW_LEVELS
@@ -21,6 +24,7 @@ from gpunn.tables.spelling import Spelling
 from gpunn.tables.targets import Targets
 
 _FIRST_YEAR_1 = 1976  # format 1 read two-digit years as within fifty years of 2026
+_PARAMETER_2 = r"(?:(weights|bias)(\d+)|scale)"
 
 
 def upgrade(description: Any, arrays: dict[str, Host], version: int) -> None:
@@ -30,7 +34,6 @@ def upgrade(description: Any, arrays: dict[str, Host], version: int) -> None:
         is_scaled, inputs = "inputs.centre" in arrays, description["inputs"]
         facts = description["activation"], description["link"], description["targets"]["task"]
         recipe, loss = _recipe_1(is_scaled, *facts, matrices[-1].shape[1])
-        description["layers"] = describe_layers(_network_1(matrices, Identity(), is_scaled))
         description |= {
             "recipe": recipe,
             "loss": describe_part(loss, STORED_LOSSES),
@@ -41,10 +44,36 @@ def upgrade(description: Any, arrays: dict[str, Host], version: int) -> None:
         if is_scaled:
             arrays["inputs.squashes"] = np.array(True)
     if version <= 2:
+        _upgrade_layers_2(description, arrays)
+        description["inputs"] |= {"id_levels": [], "takes_sparse": True}
         for place, column in enumerate(description["inputs"]["statistics"]):
             arrays[f"statistics.{place}.inputs"] = arrays.pop(f"statistics.{column}")
             arrays[f"statistics.{place}.values"] = arrays.pop(f"values.{column}")
         description["targets"]["floored"] = description["targets"].get("spans_decades", [])
+
+
+def _upgrade_layers_2(description: Any, arrays: dict[str, Host]) -> None:
+    """A network was always a perceptron, whose first layer might have multipliers."""
+    for index in range(len(description["members"])):
+        names = [name for name in arrays if re.fullmatch(rf"{index}\.{_PARAMETER_2}", name)]
+        old = {name.partition(".")[2]: np.atleast_2d(arrays.pop(name)) for name in names}
+        parameters = without_aids(with_layer_paths(old))
+        arrays |= {f"members.{index}.{name}": array for name, array in parameters.items()}
+    matrices = [parameters[f"{2 * depth}.weight"] for depth in range(len(parameters) // 2)]
+    layers = describe_layer(_network_1(matrices, Identity()).layers)
+    for between in layers["layers"][1::2]:
+        between["function"] = description["activation"]
+    description |= {"layers": layers, "width": len(matrices[0])}
+
+
+def with_layer_paths(variables: dict[str, Host]) -> dict[str, Host]:
+    """From format 2's names, such as "best.weights1", to today's, such as "best.2.weight"."""
+
+    def path(match: re.Match[str]) -> str:
+        kind, depth = match.groups()
+        return f"{2 * int(depth)}.{kind.replace('weights', 'weight')}" if kind else MULTIPLIER
+
+    return {re.sub(rf"\b{_PARAMETER_2}\b", path, name): a for name, a in variables.items()}
 
 
 def upgrade_estimator(state: dict[str, Any], version: int) -> None:
@@ -53,6 +82,8 @@ def upgrade_estimator(state: dict[str, Any], version: int) -> None:
         variables = {name: a for name, a in old.state.items() if not name.startswith("clock")}
         variables["step"] = np.full((1, 1, 1), old.steps, state["coefs_"][0].dtype)
         state["_solver"] = {"variables": variables, "steps": old.steps, "slowdown": old.slowdown}
+    if version <= 2 and (solver := state.get("_solver")):
+        state["_solver"] = solver | {"variables": with_layer_paths(solver["variables"])}
 
 
 def _recipe_1(
@@ -69,9 +100,9 @@ def _recipe_1(
     return "tabular" if is_scaled else "plain", losses.BY_LINK[link]
 
 
-def _network_1(matrices: list[Host], activation: Any, is_scaled: bool) -> Network:
+def _network_1(matrices: list[Host], activation: Any) -> Network:
     sizes = [len(matrices[0]), *(matrix.shape[1] for matrix in matrices)]
-    return perceptron(sizes, activation, has_own_rates=is_scaled)
+    return perceptron(sizes, activation)
 
 
 def _column_1(old: dict[str, Any]) -> Column:
@@ -87,7 +118,7 @@ class _Fitted1(Fitted):
     def __setstate__(self, old: dict[str, Any]) -> None:
         inputs, targets, activation = old["encoding"], vars(old["targets"]), old["activation"]
         is_scaled = inputs.scaling is not None
-        network = _network_1([w for w, _ in old["members"][0].layers], activation, is_scaled)
+        network = _network_1([w for w, _ in old["members"][0].layers], activation)
         facts = describe_part(activation, ACTIVATIONS), old["link"], targets["task"]
         recipe, loss = _recipe_1(is_scaled, *facts, network.sizes[-1])
         columns = [_column_1(vars(column)) for column in inputs.columns]

@@ -34,7 +34,7 @@ def map_outputs(
     if is_sparse:
         forward = eager_forward(network.outputs, members, CPU)
     forward = forward or choose_forward(network.outputs, members, (rows, encoding.width), device)
-    cells = max(1 if is_sparse else encoding.width, network.dense[-1].outputs * len(members))
+    cells = max(1 if is_sparse else encoding.width, network.width * len(members))
 
     def of_chunk(part: slice) -> Array:
         x = (

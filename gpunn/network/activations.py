@@ -127,6 +127,15 @@ class Mish:
         return e, n, 1 / (n + 2)
 
 
+@dataclass(frozen=True)
+class Sine:
+    def value(self, z: Array, xp: Namespace) -> Array:
+        return xp.sin(z)
+
+    def slope(self, z: Array, a: Array, xp: Namespace) -> Array:
+        return xp.cos(z)
+
+
 ACTIVATIONS: dict[str, type[Activation]] = {
     "identity": Identity,
     "sigmoid": Sigmoid,
@@ -137,4 +146,5 @@ ACTIVATIONS: dict[str, type[Activation]] = {
     "silu": SiLU,
     "gelu": GELU,
     "mish": Mish,
+    "sine": Sine,
 }

@@ -30,6 +30,20 @@ def step_keys(member_seeds: Array, steps: Array) -> Array:
     return scramble(member_seeds - steps * _GOLDEN)
 
 
+class Noise:
+    """The randomness of one feedforward. Each mask that is asked for is another one."""
+
+    def __init__(self, key: Array, position: Array, run_rate: Array = None) -> None:
+        """`position` numbers the rows. `run_rate` is the rate of `train`'s own dropout."""
+        self._key, self._position, self.run_rate = key, position, run_rate
+        self._masks = 0
+
+    def mask(self, rate: Array, a: Array, xp: Namespace) -> Array:
+        key = as_words(self._key, xp) + self._masks
+        self._masks += 1
+        return dropout_mask(rate, key, self._position, a, xp)
+
+
 def dropout_mask(rate: Array, key: Array, position: Array, a: Array, xp: Namespace) -> Array:
     """0 for each dropped unit of `a`, and 1 / (1 - rate) for each kept one."""
     key, position = as_words(key, xp), as_words(position, xp)

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from gpunn.interface import Array, Arrays, Namespace, Rows
 from gpunn.network import metrics
-from gpunn.network.layers import column_sum
-from gpunn.network.links import LINKS, row_sum
+from gpunn.network.links import LINKS
 from gpunn.network.losses import BinaryCrossEntropy, CrossEntropy, Loss, SkippingGaps
 from gpunn.network.network import Network
 from gpunn.network.step import as_targets
+from gpunn.network.sums import column_sum, row_sum
 
 # These prefix the names of copies of the parameters.
 AVERAGE, BEST, FORMER_BEST = "average.", "best.", "former_best."
@@ -58,7 +58,7 @@ class EpochEnd:
         return by_row | {name: f(p, y, xp) for name, f in metrics.BY_ROW[self.task].items()}
 
     def _copy(self, variables: Arrays, prefix: str) -> Arrays:
-        return {p.name: variables[prefix + p.name] for p in self.network.parameters}
+        return {name: variables[prefix + name] for name in self.network.parameters}
 
     def _loss_of_an_even_guess(self, z: Array, xp: Namespace) -> Array:
         """This grows with certainty, right or wrong."""

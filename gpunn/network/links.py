@@ -5,10 +5,7 @@ from collections.abc import Callable
 
 from gpunn.interface import Array, Namespace
 from gpunn.network.activations import sigmoid
-
-
-def row_sum(values: Array, xp: Namespace) -> Array:
-    return xp.sum(values, axis=1, keepdims=True)
+from gpunn.network.sums import row_sum
 
 
 def softmax(z: Array, xp: Namespace) -> Array:

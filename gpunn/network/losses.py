@@ -15,7 +15,8 @@ from array_api_compat import device
 from gpunn.errors import InputError
 from gpunn.interface import Array, Namespace
 from gpunn.network.activations import sigmoid
-from gpunn.network.links import LINKS, row_sum, softmax
+from gpunn.network.links import LINKS, softmax
+from gpunn.network.sums import row_sum
 
 
 @runtime_checkable

@@ -7,7 +7,7 @@ weights `w`, of shape (rows, 1), and need all the rows at once. They skip missin
 from collections.abc import Callable
 
 from gpunn.interface import Array, Namespace
-from gpunn.network.links import row_sum
+from gpunn.network.sums import row_sum
 
 _LEAST_LIKELY = 1e-15
 

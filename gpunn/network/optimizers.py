@@ -7,10 +7,11 @@ arrays, and the first step is 1.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from gpunn.errors import InputError
 from gpunn.interface import Array, Namespace
+from gpunn.options import named
 
 State = Sequence[Array]
 
@@ -92,3 +93,8 @@ OPTIMIZERS: dict[str, Optimizer] = {
     "nesterov": SGD(0.9, nesterov=True),
     "adam": Adam(),
 }
+
+
+def as_optimizer(given: Any) -> Optimizer:
+    optimizer: Optimizer = named(OPTIMIZERS, Optimizer)("optimizer", given)
+    return optimizer

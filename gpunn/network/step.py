@@ -4,17 +4,22 @@ Settings that may differ between members are (1, 1) variables: "learning_rate", 
 there, "weight_decay", "dropout", "l2" and "input_penalty".
 """
 
+import math
 from dataclasses import dataclass
 
 from array_api_compat import device
 
 from gpunn.interface import Array, Arrays, Namespace, Rows
-from gpunn.network.dropout import as_words
-from gpunn.network.layers import Parameter, column_sum
-from gpunn.network.links import row_sum
+from gpunn.network.dropout import Noise, as_words
 from gpunn.network.losses import Loss
 from gpunn.network.network import Network
 from gpunn.network.optimizers import Optimizer
+from gpunn.network.parameters import Parameter
+from gpunn.network.sums import column_sum, row_sum
+
+_USUAL_FAN_IN = 256  # whose weights take the learning rate as it is
+_RATE_RATIOS = {"bias": 1.6, "multiplier": 96.0, "other": 1.0}
+_PENALTIES = {"weight": "l2", "multiplier": "input_penalty"}  # the variable that weighs each L2
 
 
 def as_targets(y: Array, z: Array, xp: Namespace) -> Array:
@@ -22,6 +27,31 @@ def as_targets(y: Array, z: Array, xp: Namespace) -> Array:
     if y.shape[1] == z.shape[1]:
         return y
     return xp.astype(y == xp.arange(z.shape[1], dtype=z.dtype, device=device(z)), z.dtype)
+
+
+def moment_names(parameter: str, optimizer: Optimizer) -> list[str]:
+    return [f"{parameter}.moment{index}" for index in range(optimizer.moments)]
+
+
+def adjusted(
+    name: str,
+    variables: Arrays,
+    gradient: Array,
+    optimizer: Optimizer,
+    *,
+    step: Array,
+    rate: Array,
+    decay: Array | None,
+    xp: Namespace,
+) -> Arrays:
+    """One parameter and its moments, after the step of this number.
+
+    `decay` is the share of the parameter that weight decay takes away.
+    """
+    names = moment_names(name, optimizer)
+    change, moments = optimizer.update(gradient, [variables[key] for key in names], step, rate, xp)
+    value = variables[name] if decay is None else variables[name] * (1 - decay)
+    return {name: value + change, **dict(zip(names, moments))}
 
 
 @dataclass(frozen=True)
@@ -33,37 +63,43 @@ class TrainingStep:
     least_weight: float = 0.0  # a batch lighter than this takes a step that much smaller
     may_be_empty: bool = False  # some batch may have a total weight of 0
     first_position: int = 0  # where this process's rows start in a batch shared with others
+    has_own_rates: bool = False  # each parameter has, by its role
 
     @property
     def optimizer_shapes(self) -> dict[str, tuple[int, int]]:
         """The optimizer's variables, which start at 0."""
-        parameters = self.network.parameters
-        return {"step": (1, 1)} | {key: p.shape for p in parameters for key in self._moments(p)}
+        shapes = {"step": (1, 1)}
+        for name, parameter in self.network.parameters.items():
+            shapes |= dict.fromkeys(moment_names(name, self.optimizer), parameter.matrix_shape)
+        return shapes
 
     def gradients(self, variables: Arrays, rows: Rows, xp: Namespace) -> Arrays:
         """Each parameter's gradient, the loss and the row weight, all summed over `rows`."""
+        layers, declared = self.network.layers, self.network.parameters
+        parameters, position = {name: variables[name] for name in declared}, rows.position
         if self.first_position:
-            rows = rows._replace(position=as_words(rows.position, xp) + self.first_position)
-        z, saved = self.network.feedforward(variables, rows.x, xp, rows)
+            position = as_words(position, xp) + self.first_position
+        noise = Noise(rows.key, position, variables.get("dropout"))
+        z, saved = layers.forward(parameters, rows.x, xp, noise)
         y = as_targets(rows.y, z, xp)
         loss = rows.weight * self.loss.value(z, y, xp)
         d_z = rows.weight * self.loss.slope(z, y, xp)
-        sums = self.network.backprop(variables, saved, d_z, xp)
+        sums: Arrays = layers.gradients(parameters, saved, d_z, xp)
         sums["loss"] = column_sum(loss, xp)
         sums["weight"] = column_sum(rows.weight, xp)
         if "l2" in variables:  # once per unit of row weight, so that shards add up
-            matrices = (variables[p.name] for p in self.network.parameters if p.penalty == "l2")
+            matrices = (parameters[name] for name in declared if declared[name].role == "weight")
             squares = sum(column_sum(row_sum(w * w, xp), xp) for w in matrices)
             sums["squares"] = squares * sums["weight"]
         return sums
 
     def objective_gradient(
-        self, parameter: Parameter, variables: Arrays, sums: Arrays, xp: Namespace
+        self, name: str, variables: Arrays, sums: Arrays, xp: Namespace
     ) -> Array:
         """The gradient that the optimizer follows: with any L2, then averaged over row weight."""
-        gradient = sums[parameter.name]
-        if parameter.penalty in variables:
-            gradient = gradient + variables[parameter.penalty] * variables[parameter.name]
+        gradient, penalty = sums[name], _PENALTIES.get(self.network.parameters[name].role, "")
+        if penalty in variables:
+            gradient = gradient + variables[penalty] * variables[name]
         if self.sums_loss:
             return gradient
         return gradient * (1 / xp.maximum(sums["weight"], self.least_weight))
@@ -71,23 +107,27 @@ class TrainingStep:
     def adjust(self, variables: Arrays, sums: Arrays, rate: Array, xp: Namespace) -> Arrays:
         """The next parameters and optimizer state. `rate` is the schedule's factor."""
         rate = rate * variables["learning_rate"]
+        decay = variables["weight_decay"] * rate if "weight_decay" in variables else None
         changed = {"step": variables["step"] + 1}
-        for parameter in self.network.parameters:
-            value, keys = variables[parameter.name], self._moments(parameter)
-            change, moments = self.optimizer.update(
-                self.objective_gradient(parameter, variables, sums, xp),
-                [variables[key] for key in keys],
-                changed["step"],
-                rate * parameter.rate_ratio,
-                xp,
+        for name, parameter in self.network.parameters.items():
+            changed |= adjusted(
+                name,
+                variables,
+                self.objective_gradient(name, variables, sums, xp),
+                self.optimizer,
+                step=changed["step"],
+                rate=rate * _rate_ratio(parameter) if self.has_own_rates else rate,
+                decay=decay if parameter.decays else None,
+                xp=xp,
             )
-            if parameter.decays and "weight_decay" in variables:
-                value = value * (1 - variables["weight_decay"] * rate)
-            changed |= {parameter.name: value + change, **dict(zip(keys, moments))}
         if self.may_be_empty:
             has_rows = sums["weight"] > 0
             return {name: xp.where(has_rows, new, variables[name]) for name, new in changed.items()}
         return changed
 
-    def _moments(self, parameter: Parameter) -> list[str]:
-        return [f"{parameter.name}.moment{index}" for index in range(self.optimizer.moments)]
+
+def _rate_ratio(parameter: Parameter) -> float:
+    """A parameter's learning rate over the run's, as in RealMLP (Holzmüller and others, 2024)."""
+    if parameter.role == "weight":
+        return math.sqrt(_USUAL_FAN_IN / parameter.shape[0])
+    return _RATE_RATIOS[parameter.role]

@@ -17,14 +17,14 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from gpunn.backend.arrays import adopt, is_on_gpu, on_host
 from gpunn.backend.device import CPU, Host, device_of, to_host
 from gpunn.backend.ranks import Ranks
-from gpunn.backend.selection import select
+from gpunn.backend.selection import device_name, select
 from gpunn.engines.choose import Cost
 from gpunn.errors import DivergenceError, InputError
 from gpunn.model.prediction import map_outputs
-from gpunn.network.activations import ACTIVATIONS
 from gpunn.network.losses import Loss
 from gpunn.network.network import perceptron
 from gpunn.network.optimizers import SGD, Adam, Optimizer
+from gpunn.network.own import as_activation
 from gpunn.sklearn.descent import Descent
 from gpunn.sklearn.gpu_arrays import beside, outline
 from gpunn.sklearn.lbfgs import solve_lbfgs
@@ -153,7 +153,9 @@ class BaseMLP(Parameters, Versioned, ABC):
 
     def _begin(self, sizes: tuple[int, ...], dtype: str) -> None:
         """Start as scikit-learn does, drawing the same numbers in the same order."""
-        Cost(sizes, 1, 1).require_memory(np.dtype(dtype).itemsize, CPU)
+        Cost(sizes, sum(a * b for a, b in pairwise(sizes))).require_memory(
+            np.dtype(dtype).itemsize, CPU
+        )
         self.coefs_: list[Host] = []
         self.intercepts_: list[Host] = []
         for shape in pairwise(sizes):
@@ -179,7 +181,8 @@ class BaseMLP(Parameters, Versioned, ABC):
         targets = Targets(self._task, own.y.shape[1], False, dtype, None)
         descent = Descent(self, rows)
         config = Config(
-            **{name: getattr(self, name) for name in ("device", "fallback", "engine", "dropout")},
+            **{name: getattr(self, name) for name in ("fallback", "engine", "dropout")},
+            device=device_name(self.device),
             hidden=hidden,
             outputs=self.n_outputs_,
             activation=self._activation(),
@@ -242,7 +245,7 @@ class BaseMLP(Parameters, Versioned, ABC):
 
     def _activation(self) -> Any:
         name = "sigmoid" if self.activation == "logistic" else self.activation
-        return ACTIVATIONS[name]() if isinstance(name, str) else name
+        return as_activation(name)
 
     def _optimizer(self) -> Optimizer:
         if self.solver == "adam":

@@ -32,7 +32,7 @@ def solve_lbfgs(estimator: Any, trainer: Trainer) -> None:
             part = engine.gradients(*trainer.plan.source.fetch(order[:, batch : batch + 1]), key)
             sums = {name: sums.get(name, 0) + array for name, array in part.items()}
         variables = parameters | {"l2": estimator.alpha}
-        slopes = [step.objective_gradient(p, variables, sums, np) for p in step.network.parameters]
+        slopes = [step.objective_gradient(name, variables, sums, np) for name in start]
         return reported_loss(estimator, sums).item(), np.concatenate(slopes, axis=None)
 
     def report(intermediate_result: Any) -> None:

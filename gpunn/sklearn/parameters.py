@@ -17,7 +17,7 @@ _FRACTION = Interval(Real, 0, 1, closed="left")
 
 CONSTRAINTS: dict[str, list[Any]] = {
     "hidden_layer_sizes": ["array-like", _COUNT],
-    "activation": [StrOptions({"logistic", *ACTIVATIONS}), HasMethods(["value", "slope"])],
+    "activation": [StrOptions({"logistic", *ACTIVATIONS}), HasMethods(["value"]), callable],
     "solver": [StrOptions({"adam", "sgd", "lbfgs"})],
     "batch_size": [StrOptions({"auto"}), _COUNT],
     "learning_rate": [StrOptions({"constant", "invscaling", "adaptive"})],
@@ -25,7 +25,7 @@ CONSTRAINTS: dict[str, list[Any]] = {
     "n_iter_no_change": [_COUNT, Options(Real, {np.inf})],
     "random_state": ["random_state"],
     "verbose": ["verbose"],
-    "device": [str],
+    "device": [object],
     "engine": [StrOptions(set(ENGINES))],
     **{name: [_COUNT] for name in ("max_iter", "max_fun")},
     **{name: [_POSITIVE] for name in ("learning_rate_init", "epsilon")},

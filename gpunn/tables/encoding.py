@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,8 @@ from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.errors import GpunnWarning, InputError
 from gpunn.forking import cached_property
 from gpunn.interface import Array
+from gpunn.network.layers import Embedding
+from gpunn.nn.arguments import bad_id
 from gpunn.tables import sparse
 from gpunn.tables.columns import Column
 from gpunn.tables.cycles import Cycles
@@ -40,6 +42,8 @@ class Encoding:
     dtype: str
     statistics: list[Statistic] = field(default_factory=list)
     folds: Host | None = None  # only in training: each row's version of the statistics
+    id_levels: Sequence[int] = ()  # so many first columns are an embedding's ids, taken as given
+    takes_sparse: bool = True  # the network's first layer does
 
     @classmethod
     def fit(cls, sample: Table, place: CellPlace, *, prepares: bool, dtype: str) -> "Encoding":
@@ -74,6 +78,17 @@ class Encoding:
     @classmethod
     def as_given(cls, inputs: int, dtype: str) -> "Encoding":
         return cls(None, [Column("number")] * inputs, None, dtype)
+
+    def with_ids(self, levels: Sequence[int]) -> "Encoding":
+        for name, column in zip(self.labels, self.columns[: len(levels)]):
+            if column.kind != "number":
+                raise InputError(
+                    f"Column {name!r} holds a {column.kind}, but an Embedding takes its first "
+                    f"{len(levels)} columns as ids from 0. Number them, as pandas.factorize does."
+                )
+        if len(levels) > len(self.columns):
+            raise InputError(f"The Embedding needs {len(levels)} columns of ids, but X has fewer.")
+        return replace(self, id_levels=levels)
 
     @cached_property
     def width(self) -> int:
@@ -163,6 +178,8 @@ class Encoding:
         """The inputs. In training, `rows` says which rows of the table these are."""
         assert self.scaling
         scaled = self.scaling.apply(numbers, self.dtype)
+        if ids := len(self.id_levels):
+            scaled[:, :ids] = numbers[:, :ids]
         if self.width == scaled.shape[1]:
             return scaled
         device, parts = device_of(scaled), []
@@ -215,7 +232,9 @@ class Encoding:
 
     def keeps_sparse(self, table: Table) -> bool:
         """Whether to use `sparse_rows`."""
-        if not (is_sparse(table) and sparse.is_mostly_zeros(table)) or self.statistics:
+        if not is_sparse(table):
+            return False
+        if self.statistics or not (self.takes_sparse and sparse.is_mostly_zeros(table)):
             return False
         return self.scaling is None or self.scaling.keeps_zeros
 
@@ -273,7 +292,7 @@ class Encoding:
 
     def check(self, table: Table) -> None:
         """Raise now whatever encoding some row would raise later."""
-        if is_sparse(table):
+        if is_sparse(table) and not self.id_levels:
             self._check_cells(table, _locator(table, slice(None)))
             return
         for rows in self.chunks(table, table.shape[0]):
@@ -314,7 +333,15 @@ class Encoding:
             row, column = np.argwhere(~to_host(good))[0].tolist()
             value = float(part[row, column])
             raise InputError(f"At {locate(row, sources[column])}: {_fault(value, dtype)}")
+        if self.id_levels:
+            self._check_ids(to_host(part[:, : len(self.id_levels)]), locate)
         return numbers
+
+    def _check_ids(self, ids: Host, locate: CellPlace) -> None:
+        is_bad = Embedding(self.id_levels, 1).bad_ids(ids.astype(np.float64), np)
+        for row, column in np.argwhere(is_bad)[:1].tolist():
+            problem = bad_id(float(ids[row, column]), self.id_levels[column])
+            raise InputError(f"At {locate(row, column)}: {problem}")
 
     def _frame_numbers(self, frame: Table, sources: list[int], locate: CellPlace) -> Host:
         values = [

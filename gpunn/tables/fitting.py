@@ -93,6 +93,7 @@ def with_rare_flags(
     reach = rounded_up(reach, reach)
     is_lost = (scaling.factor == 0) & (reach > 0)
     is_lost[len(encoding.numeric) :] = False  # a date's waves are no flags
+    is_lost[: len(encoding.id_levels)] = False
     return replace(scaling, factor=np.divide(1, reach, out=scaling.factor.copy(), where=is_lost))
 
 

@@ -32,7 +32,9 @@ class Record(NamedTuple):
 
 
 def read_record(encoding: Encoding, X: Any) -> Record | None:
-    if not (encoding.names and encoding.scaling) or (named := _by_name(X)) is None:
+    if encoding.id_levels or not (encoding.names and encoding.scaling):
+        return None
+    if (named := _by_name(X)) is None:
         return None
     (cells, dtypes), numbers, codes, is_float64 = named, [], [], False
     try:

@@ -204,17 +204,17 @@ class Scaling:
     def apply_to_cells(self, cells: Host, columns: Host) -> Host:
         """If it keeps zeros, the other cells can be scaled one by one."""
         z = _scaled(cells, 0.0, self.factor[columns])
-        z = np.where(np.isin(columns, self.logged), _logged(z), z) if len(self.logged) else z
+        z = np.where(np.isin(columns, self.logged), np.asinh(z), z) if len(self.logged) else z
         z = np.clip(z, -self._bounds[columns], self._bounds[columns])
         return np.asarray(_squashed(z) if self.squashes else z)
 
-    def apply(self, numbers: Array, dtype: str, device: Any = None) -> Array:
+    def apply(self, numbers: Array, dtype: Any, device: Any = None) -> Array:
         """`device` has an `xp`, and can `put` constants where `numbers` are."""
         device = device or device_of(numbers)
         xp, put = device.xp, device.put
 
         def columns(array: Array, which: Host) -> Array:
-            return array.take(put(which), axis=1)
+            return xp.take(array, put(which), axis=1)
 
         z, more = self._unsquashed(numbers, device), []
         if len(self.flagged):
@@ -222,15 +222,15 @@ class Scaling:
         if len(self.marked):
             distances = xp.abs(columns(numbers, self.marked) - put(self.sentinels))
             more.append(distances < put(self._radii))
-        scaled = (_squashed(z, xp) if self.squashes else z).astype(dtype)
+        scaled = xp.astype(_squashed(z, xp) if self.squashes else z, dtype)
         if len(self.ramped):
-            middle, slope = (put(array.astype(dtype)) for array in self._ramp_lines)
+            middle, slope = (xp.astype(put(array), dtype) for array in self._ramp_lines)
             ramps = (columns(scaled, self.ramped) - middle) * slope
             more.append(_clipped(ramps, _RAMP_HEIGHT / 2, xp))
         if len(self.tailed):
             tails = columns(z, self.tailed) / put(self.reaches)
             more.append(_clipped(tails, _REACH, xp) * _TAIL_HEIGHT)
-        return xp.concat([scaled, *(part.astype(dtype, copy=False) for part in more)], axis=1)
+        return xp.concat([scaled, *(xp.astype(part, dtype, copy=False) for part in more)], axis=1)
 
     def slopes(self, numbers: Host) -> Host:
         """Of each input that `apply` makes, by its source."""
@@ -256,7 +256,7 @@ class Scaling:
         for sentinels, radii in self._sentinels_by_column:
             z = xp.where(xp.abs(numbers - put(sentinels)) < put(radii), 0.0, z)
         if len(self.logged):
-            z = xp.where(put(np.isin(np.arange(len(self.centre)), self.logged)), _logged(z, xp), z)
+            z = xp.where(put(np.isin(np.arange(len(self.centre)), self.logged)), xp.asinh(z), z)
         if len(self.limited):
             z = xp.minimum(xp.maximum(z, put(-self._bounds)), put(self._bounds))
         return z
@@ -266,11 +266,6 @@ class Scaling:
 def _scaled(numbers: Array, centre: Array, factor: Array, xp: Namespace = np) -> Array:
     z = (numbers - centre) * factor
     return _clipped(xp.where(xp.isnan(z), 0.0, z), _FAR, xp)
-
-
-def _logged(z: Array, xp: Namespace = np) -> Array:
-    """The inverse hyperbolic sine, which ONNX has in float32 alone."""
-    return xp.sign(z) * xp.log(xp.abs(z) + xp.sqrt(z * z + 1))
 
 
 def _squashed(z: Array, xp: Namespace = np) -> Array:

@@ -128,9 +128,8 @@ class Targets:
         if self.knee is not None:
             amounts = (device.xp.exp(amounts) - device.xp.exp(-amounts)) * device.put(self.knee / 2)
         if self.floored:
-            floors = np.full(self.width, -np.inf, amounts.dtype)
-            floors[self.floored] = 0
-            amounts = device.xp.maximum(amounts, device.put(floors))
+            has_floor = device.put(np.isin(np.arange(self.width), self.floored))
+            amounts = device.xp.where(has_floor & (amounts < 0), 0.0, amounts)
         return amounts
 
     def best_guess(self, decoded: Array) -> Array:

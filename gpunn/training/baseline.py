@@ -15,20 +15,24 @@ _LEAST_GAIN = 0.01  # of the constant's loss
 _PLAIN_GAIN = 0.25  # in the training loss; with this much, the model need not be run again
 _QUICK_CELLS, _CAREFUL_CELLS = 2**12, 2**17  # of the outputs, in a sample of rows
 _FEWEST_ROWS = 64
+_FREE_WORK = 2**28  # multiply-adds; so many take no time to speak of
+_SHARE = 1 / 40  # of the rows that training went through; looking again at more would show
 
 
 @np.errstate(all="ignore")
 def warn_if_useless(fitted: Fitted, trainer: Trainer) -> None:
-    ranks, member = trainer.data.ranks, fitted.members[0]
+    ranks, member, outputs = trainer.data.ranks, fitted.members[0], trainer.config.outputs
     if not member.epoch:
         return
     reached = member.history["loss"][member.epoch - 1]
     if trainer.config.sums_loss:
         reached /= sum(ranks.gather(len(trainer.data.training[0])))
-    constant = _constant_loss(trainer, _sample(trainer, _QUICK_CELLS))
+    constant = _constant_loss(trainer, _sample(trainer, _QUICK_CELLS // outputs))
     if all(ranks.gather(constant - reached > _PLAIN_GAIN * abs(constant))):
         return
-    rows = _sample(trainer, _CAREFUL_CELLS)
+    size = sum(array.size for array in member.parameters.values())
+    affordable = max(_FREE_WORK // size, int(_SHARE * member.epoch * len(trainer.data.training[0])))
+    rows = _sample(trainer, min(_CAREFUL_CELLS // outputs, affordable))
     with trainer.plan.device.current():
         source = trainer.source_for_model(held_out=False)
         z = source.all_outputs(fitted.network, member.parameters, rows).astype(np.float64)
@@ -50,9 +54,9 @@ def warn_if_useless(fitted: Fitted, trainer: Trainer) -> None:
         )
 
 
-def _sample(trainer: Trainer, cells: int) -> Host:
+def _sample(trainer: Trainer, count: int) -> Host:
     rows = trainer.data.training[0]
-    wanted = max(_FEWEST_ROWS, cells // trainer.config.outputs)
+    wanted = max(_FEWEST_ROWS, count)
     if len(rows) <= wanted:
         return rows
     return np.sort(np.random.default_rng(0).choice(rows, wanted, replace=False))

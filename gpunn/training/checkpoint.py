@@ -10,7 +10,7 @@ import numpy as np
 from gpunn.backend.ranks import Ranks
 from gpunn.errors import InputError
 from gpunn.files import write_atomically
-from gpunn.model import storage
+from gpunn.model import migrations, storage
 from gpunn.training.config import OPTIONS, Config
 from gpunn.training.fingerprint import captured_by, digest, settings_of
 from gpunn.training.state import TrainState
@@ -75,6 +75,7 @@ class Checkpoint:
         if version == 2:
             ranking = [description["winner"]]
             description |= {"captured": [self._captured], "first_format": 2, "ranking": ranking}
+            description["identity"]["layers"] = "None"
         for name, value in self._identity.items():
             if description["identity"].get(name) != value:
                 raise self._differs_in(name)
@@ -90,6 +91,8 @@ class Checkpoint:
                 saved[name] = np.array(saved[name])
             for name in _NAMED_ARRAYS:
                 saved[name] = {key: arrays[f"{stage}/{name}/{key}"] for key in saved[name]}
+                if version == 2:
+                    saved[name] = migrations.with_layer_paths(saved[name])
             self.states[stage] = TrainState(**saved)
 
     def _differs_in(self, what: str) -> InputError:

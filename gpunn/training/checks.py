@@ -1,10 +1,9 @@
 """Checks of an option's value. Each takes its name too, and returns the value to use."""
 
-import difflib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,47 +12,13 @@ from gpunn.backend.device import Host, to_host
 from gpunn.errors import InputError
 from gpunn.model import Model
 from gpunn.model.fitted import Fitted
-
-Check: TypeAlias = Callable[[str, Any], Any]
-_LIKENESS = 0.8  # a typing slip is at least this like what was meant
-_SYNONYMS = {  # what other libraries call the same things
-    "lr": "learning_rate",
-    "learning_rate_init": "learning_rate",
-    "hidden_layer_sizes": "hidden",
-    "max_iter": "epochs",
-    "random_state": "seed",
-    "n_jobs": "threads",
-    "solver": "optimizer",
-    "validation_data": "validation",
-    "validation_fraction": "validation",
-    "validation_split": "validation",
-    "adamw": "adam",
-    "logistic": "sigmoid",
-    "swish": "silu",
-    "mse": "squared",
-    "squared_error": "squared",
-}
+from gpunn.network.containers import Sequential
+from gpunn.options import Check, one_of
 
 
 class GivenWeights(NamedTuple):
     layers: list[tuple[Host, Host]]
     owner: Fitted | None  # the model that they came from, if that is known
-
-
-def is_built_in(kind: type) -> bool:
-    return kind.__module__.startswith("gpunn.")
-
-
-def one_of(choices: Collection[str]) -> Check:
-    def check(name: str, value: Any) -> str:
-        if isinstance(value, str) and value in choices:
-            return value
-        spelled = str(value).lower()
-        close = difflib.get_close_matches(_SYNONYMS.get(spelled, spelled), choices, 1, _LIKENESS)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise InputError(f"Unknown {name} {value!r}.{hint} The choices are: {', '.join(choices)}.")
-
-    return check
 
 
 def satisfying(wanted: str, is_valid: Callable[[Any], Any], convert: Any = None) -> Check:
@@ -81,25 +46,15 @@ def real(wanted: str, is_valid: Callable[[Any], bool]) -> Check:
 flag = satisfying("True or False", lambda value: value in (True, False), bool)
 
 
-def named(table: Mapping[str, Any], protocol: type) -> Check:
-    """One of the table's names, or an object that does the same job."""
-
-    def check(name: str, value: Any) -> Any:
-        if isinstance(value, str):
-            value = table[one_of(table)(name, value)]
-        if isinstance(value, type) and is_built_in(value):
-            value = value()
-        if not isinstance(value, protocol) or isinstance(value, type):
-            methods = " and ".join(n for n in vars(protocol) if not n.startswith("_"))
-            raise InputError(f"{name} must be a name or an object with {methods}, not {value!r}.")
-        return value
-
-    return check
-
-
 def widths(name: str, value: Any) -> tuple[int, ...]:
     is_several = isinstance(value, Sequence | np.ndarray) and not isinstance(value, str)
     return tuple(whole(1)("Each hidden width", v) for v in (value if is_several else [value]))
+
+
+def layers(name: str, value: Any) -> Sequential:
+    """A `Sequential` stands for its layers."""
+    is_several = type(value) is Sequential or isinstance(value, list | tuple)
+    return Sequential(*(value if is_several else [value]))
 
 
 def share_or_pair(name: str, value: Any) -> Any:

@@ -5,18 +5,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
+from gpunn.backend.selection import device_name
 from gpunn.engines.choose import ENGINES
 from gpunn.model import Model
 from gpunn.model.fitted import Fitted
 from gpunn.network import losses
-from gpunn.network.activations import ACTIVATIONS, Activation
+from gpunn.network.activations import Activation
+from gpunn.network.containers import Sequential
 from gpunn.network.links import LINKS
-from gpunn.network.losses import LOSSES, Loss
+from gpunn.network.losses import Loss
 from gpunn.network.optimizers import OPTIMIZERS, Optimizer
+from gpunn.network.own import as_activation, as_loss
 from gpunn.network.schedules import SCHEDULES, Schedule
+from gpunn.options import Check, named, one_of
 from gpunn.tables.tasks import TASKS, Task
 from gpunn.training import checks
-from gpunn.training.checks import Check, flag, named, one_of, real, satisfying, whole
+from gpunn.training.checks import flag, real, satisfying, whole
 from gpunn.training.recipes import RECIPES
 
 METRICS = {  # with the tasks that each suits
@@ -40,8 +44,9 @@ def _option(*details: Any, default: Any = None, **more: Any) -> Any:
 
 
 def _loss(name: str, value: Any) -> Any:
-    loss = named(LOSSES, Loss)(name, value)
-    one_of(LINKS)(f"link of {type(loss).__name__}:", loss.link)
+    loss = as_loss(value)
+    if loss.link is not None:
+        one_of(LINKS)(f"link of {loss}:", loss.link)
     return loss
 
 
@@ -59,8 +64,9 @@ class Config:
         str,
     )
     device: str = _option(
-        "cpu, cuda, cuda:N, or auto for a GPU that the job repays.",
-        None,
+        "cpu, cuda, cuda:N, or auto for a GPU if the job is large enough to run faster on it. Or "
+        "one of PyTorch's, such as torch:cpu, torch:cuda:1 or mps.",
+        lambda name, value: device_name(value),
         str,
         "local",
         default="auto",
@@ -79,7 +85,13 @@ class Config:
         "classification, multilabel or regression; by default, inferred.", one_of(TASKS), str
     )
     hidden: tuple[int, ...] = _option("The width of each hidden layer.", checks.widths, str)
-    activation: Activation = _option("Such as relu or gelu.", named(ACTIVATIONS, Activation), str)
+    layers: Sequential | None = _option(
+        "A list of gpunn.nn's layers or your own, in place of hidden. The output layer is added.",
+        checks.layers,
+    )
+    activation: Activation = _option(
+        "Such as relu or gelu.", lambda name, value: as_activation(value), str
+    )
     loss: Loss = _option("Such as squared, huber or poisson.", _loss, str)
     optimizer: Optimizer = _option(
         "adam, sgd, momentum or nesterov.", named(OPTIMIZERS, Optimizer), str
@@ -170,7 +182,9 @@ class Config:
     outputs: int = 0
     encodes: bool = False  # inputs are encoded and scaled, and so are regression targets
     squashes_inputs: bool = False  # and adds what helps with sharp steps: ramps and the like
-    layout: Mapping[str, Any] = field(default_factory=dict)  # for `perceptron`
+    inits: tuple[str, str] = "glorot", "glorot"  # of the hidden layers, and of the last
+    multiplies_inputs: bool = False  # each by a parameter of its own, while training
+    has_own_rates: bool = False  # each parameter has its own learning rate
     rescales_inputs: bool = False  # to 0..1 while training; the first layer then takes that in
     squashes_outputs: bool = False  # squared error is taken after a sigmoid
     shares_two_classes: bool = False  # in one output
@@ -200,6 +214,10 @@ class Config:
             if value is not None:
                 values[name] = check(name, value) if check else value
         return cls(**values)
+
+    @property
+    def is_a_line(self) -> bool:
+        return not (self.hidden or self.layers)
 
     @property
     def origin(self) -> Fitted | None:

@@ -10,6 +10,7 @@ from gpunn.backend.ranks import Ranks
 from gpunn.model.fitted import Fitted
 from gpunn.model.prediction import map_outputs
 from gpunn.network.links import predictions
+from gpunn.network.network import first_product
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.fit_statistics import Tally
 from gpunn.tables.intake import Table
@@ -79,7 +80,7 @@ def prepare(data: Labelled, config: Config) -> Dataset:
     with device_of(table).current():
         if is_new:
             encoding, folded = tally.fit(*scaled(data, learned, config), targets)
-        elif config.origin and config.resumes_format_2:
+        elif config.origin and (config.resumes_format_2 or not _takes_more_inputs(config.origin)):
             encoding, folded = tally.extend(data.encoding, targets, None)
         elif config.origin and data.encoding.scaling:
             predict = functools.partial(_predicted, config.origin, table)
@@ -114,6 +115,10 @@ def _split(data: Labelled, config: Config) -> Split:
         return split_groups(data.groups, labels, *sizes, config.seed, ranks)
     rng = np.random.default_rng([config.seed, ranks.rank])
     return split_rows(len(data.kept), labels, *sizes, rng)
+
+
+def _takes_more_inputs(model: Fitted) -> bool:
+    return first_product(model.network.layers) is not None
 
 
 def _predicted(model: Fitted, table: Table, outputs: Host) -> Host:

@@ -32,7 +32,7 @@ class DivergenceWatch:
     def __init__(self, plan: Plan, state: TrainState, start: Stacked) -> None:
         step, data = plan.step, plan.data
         self._step, self._data, self._source, self._state = step, data, plan.source, state
-        first = {p.name: start[p.name][0] for p in step.network.parameters}
+        first = {name: start[name][0] for name in step.network.parameters}
         self._starting_loss = functools.cache(
             lambda: max(data.ranks.gather(self.mean_loss(first, data.training[0])))
         )
@@ -86,7 +86,7 @@ class DivergenceWatch:
 
     def _blank_loss(self) -> float:
         """The mean loss of a network whose outputs are all 0."""
-        y, outputs = self._source.y, self._step.network.sizes[-1]
+        y, outputs = self._source.y, self._step.network.width
         y = y if y.shape[1] == outputs else y[:1]  # every class costs the same
         parts = np.array_split(y, -(-len(y) * outputs // _CHUNK_CELLS))
         return sum(

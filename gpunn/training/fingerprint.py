@@ -14,9 +14,12 @@ from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import to_host
 from gpunn.errors import InputError
 from gpunn.model import Model
+from gpunn.network.network import own_parts
+from gpunn.network.own import Own
+from gpunn.options import is_built_in
 from gpunn.tables.frames import by_position, is_frame
 from gpunn.tables.intake import as_array_or_frame
-from gpunn.training.checks import GivenWeights, is_built_in
+from gpunn.training.checks import GivenWeights
 from gpunn.training.config import OPTIONS, Config
 
 _HASHED_CELLS = 2**20  # at a time
@@ -29,6 +32,7 @@ def settings_of(config: Config) -> dict[str, str]:
 
 
 def _summary(value: Any) -> str:
+    value = value.source if isinstance(value, Own) else value
     if isinstance(value, tuple) and not all(isinstance(item, int) for item in value):
         return "a pair"
     if isinstance(value, functools.partial):
@@ -49,6 +53,8 @@ def captured_by(config: Config) -> dict[str, str]:
     """
     names = "activation", "loss", "optimizer", "schedule", "metric"
     parts = {name: getattr(config, name) for name in names}
+    parts = {name: p.source if isinstance(p, Own) else p for name, p in parts.items()}
+    parts["layers"] = [part.source for part in own_parts(config.layers or ())] or None
     return {
         name: hashlib.sha256("\n".join(_contents(part, _DEEPEST)).encode()).hexdigest()
         for name, part in parts.items()

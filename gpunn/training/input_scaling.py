@@ -68,6 +68,7 @@ def _fit(data: Labelled, rows: Host, config: Config) -> tuple[Scaling, Host | No
         return sparse.fit_scaling(table, rows, ranks, squashes=config.squashes_inputs), None
     rng = np.random.default_rng([config.seed, ranks.rank])
     sample = sample_numbers(encoding, table, rows, rng, ranks)
+    sample[:, : len(encoding.id_levels)] = 0  # ids are not scaled
     if config.resumes_format_2:
         scaling = Scaling.fit(sample, squashes=config.squashes_inputs, blurs=False)
     else:

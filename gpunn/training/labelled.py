@@ -1,5 +1,6 @@
 """A user's data, checked and understood, before any recipe has been applied to it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,12 @@ from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import Host, device_of
 from gpunn.backend.ranks import Ranks
 from gpunn.errors import InputError
+from gpunn.network.base import Layer
+from gpunn.network.containers import Sequential
+from gpunn.network.layers import Dense, Embedding
 from gpunn.network.losses import Loss
+from gpunn.network.network import first_product
+from gpunn.network.own import OwnLoss
 from gpunn.tables import weights
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.extension import with_new_columns_and_levels
@@ -112,7 +118,9 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
         )
     groups = None if given.groups is None else keys_of_groups(given.groups, X, rows)[kept]
 
-    sparse_inputs = table.shape[1] if is_mostly_zeros(table, ranks) else 0
+    layers = origin.network.layers if origin else given.layers or ()
+    takes_sparse = not layers or isinstance(layers[0], Dense)
+    sparse_inputs = table.shape[1] if takes_sparse and is_mostly_zeros(table, ranks) else 0
     config = resolve(given, targets, sum(ranks.gather(len(kept))), sparse_inputs)
     others = targets.names or ()
     rng = np.random.default_rng([config.seed, ranks.rank])
@@ -120,12 +128,13 @@ def label(X: Any, y: Any, given: Config, ranks: Ranks) -> Labelled:
         if origin:
             encoding = replace(origin.encoding, dtype=config.dtype)
             table = encoding.select(table, others=others)
-            if not config.resumes_format_2:
+            if first_product(layers) and not config.resumes_format_2:
                 encoding = with_new_columns_and_levels(encoding, table, kept, rng, ranks)
         else:
             encoding = fit_columns(
                 table, kept, rng, ranks, prepares=config.encodes, dtype=config.dtype
             )
+            encoding = replace(encoding, takes_sparse=takes_sparse).with_ids(_id_levels(layers))
             if config.resumes_format_2:
                 encoding = with_levels_of(encoding, table, kept, ranks, keeps_rare=True)
     table = encoding.select(table, others=others)
@@ -178,6 +187,13 @@ def _with_repeats_found(data: Labelled, row_weight: Host | None, config: Config)
     return replace(data, encoding=again)
 
 
+def _id_levels(layers: Iterable[Layer]) -> tuple[int, ...]:
+    first = next(iter(layers), None)
+    if isinstance(first, Sequential):
+        return _id_levels(first)
+    return tuple(first.levels) if isinstance(first, Embedding) else ()
+
+
 def _labels(raw: RawTargets, targets: Targets) -> Host | None:
     return targets.encode(raw, "int32")[:, 0] if targets.task == "classification" else None
 
@@ -201,10 +217,8 @@ def _pair(
 
 def _check_range(raw: RawTargets, loss: Loss) -> None:
     if loss.link == "exp":
-        raw.refuse(
-            raw.values < 0,
-            f"but the {type(loss).__name__} loss needs counts or amounts of 0 or more.",
-        )
+        name = loss if isinstance(loss, OwnLoss) else type(loss).__name__
+        raw.refuse(raw.values < 0, f"but the {name} loss needs counts or amounts of 0 or more.")
     if loss.link == "sigmoid":
         reason = "but a sigmoid output reaches only [0, 1]. Scale y, or use another recipe or loss."
         raw.refuse((raw.values < 0) | (raw.values > 1), reason)

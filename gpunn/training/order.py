@@ -9,16 +9,12 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.backend.ranks import Ranks
 from gpunn.engines.base import ABSENT
+from gpunn.seeds import generator
 from gpunn.training.config import Config
 
 _RUNS_PER_WINDOW = 1024
 _SHARED_ROWS = 2**16
 _EPOCH_DRAWS = 2**64 + 0x9E3779B97F4A7C15  # between the starts of epochs, in a member's stream
-
-
-def generator(seed: int, purpose: str, member: int, rank: int = 0) -> np.random.Generator:
-    stream = ("start", "order", "dropout").index(purpose)
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, member, rank)))
 
 
 def in_batches(rows: Sequence[Host], size: int) -> Host:

@@ -1,5 +1,8 @@
 """Where and how a run is carried out: its network, its device, and an engine with its job."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,11 +13,16 @@ from gpunn.engines.base import Job, Stacked
 from gpunn.engines.choose import Cost, start_engine
 from gpunn.engines.summing import SummingEngine
 from gpunn.engines.threads import default_threads
+from gpunn.errors import InputError
+from gpunn.network.containers import Sequential
 from gpunn.network.epoch import AVERAGE, EpochEnd
+from gpunn.network.layers import Dense
 from gpunn.network.losses import SkippingGaps
-from gpunn.network.network import perceptron
+from gpunn.network.network import Network, own_parts, perceptron
+from gpunn.network.own import Own
 from gpunn.network.step import TrainingStep
-from gpunn.training.checks import is_built_in
+from gpunn.network.training_aids import with_aids
+from gpunn.options import is_built_in
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
 from gpunn.training.order import Batches
@@ -25,42 +33,42 @@ from gpunn.training.source import Source
 class Plan:
     def __init__(self, config: Config, data: Dataset) -> None:
         self.config, self.data, ranks = config, data, data.ranks
-        sizes = data.encoding.width, *config.hidden, config.outputs
-        self.network = (
-            config.start.fitted.network.with_inputs(sizes[0])
-            if config.start
-            else perceptron(sizes, config.activation, **config.layout)
-        )
-        check_parts(config, data)
+        self.network = network = _network(config, data.encoding.width)
+        check_parts(config, data, network)
         self.batches = batches = Batches.of(max(map(len, data.training)), config.batch_size, ranks)
         self.validates = any(ranks.gather(len(data.held[0])))
         self.judged = AVERAGE if config.averaging < 1 else ""
-        table, cells = data.examples.table, self.network.sizes[0]
+        table, cells = data.examples.table, network.inputs
         if data.encoding.keeps_sparse(table):
             cells = -(-table.nnz // table.shape[0])
         batch, cells = np.max(ranks.gather((batches.size, cells)), axis=0).tolist()
-        self._cost = Cost(self.network.sizes, batch, config.members, cells)
+        self._cost = Cost(network.sizes, _size(network), batch, config.members, cells)
         self.device, self.threads = self._choose_device()
+        if config.dtype == "float64" and not self.device.has_float64:
+            raise InputError(f'{self.device} has no float64. Drop dtype="float64".')
         self._cost.require_memory(data.examples.y.itemsize, self.device, ranks.neighbours.size)
         self.source = Source(data.examples, self.device, sharers=ranks.neighbours.size)
         weight = data.examples.weight
+        has_dropout = bool(np.any(config.dropout))
         self.step = TrainingStep(
-            self.network,
+            with_aids(network, multiplies_inputs=config.multiplies_inputs, has_dropout=has_dropout),
             SkippingGaps(config.loss) if data.has_gaps else config.loss,
             config.optimizer,
             config.sums_loss,
             config.least_weight,
             may_be_empty=not (config.least_weight or weight is None or weight.all()),
             first_position=batches.first_position,
+            has_own_rates=config.has_own_rates,
         )
 
     def start_engine(self, variables: Stacked) -> tuple[Any, int]:
         """The engine, and how many steps to give it at a time."""
         config, data, device = self.config, self.data, self.device
-        parameters = {p.name: variables[p.name] for p in self.network.parameters}
-        ending = EpochEnd(self.network, self.step.loss, data.targets.task, self.judged)
-        parts = self.network.activation, config.loss, config.optimizer  # a user's own may change
-        are_ours = all(is_built_in(type(part)) for part in parts if part)
+        parameters = {name: variables[name] for name in self.step.network.parameters}
+        ending = EpochEnd(self.step.network, self.step.loss, data.targets.task, self.judged)
+        parts = config.loss, config.optimizer, *own_parts(self.network.layers)
+        # A user's own may change between calls, so their traces are not kept.
+        are_ours = all(is_built_in(type(part)) and not isinstance(part, Own) for part in parts)
         job = Job(
             self.step,
             parameters,
@@ -88,6 +96,22 @@ class Plan:
         if ranks.size == 1:
             return device, config.threads
         neighbours = ranks.neighbours  # who share this machine's cards and its cores
-        if device != CPU and ":" not in wanted:
+        if device.gpu is not None and ":" not in wanted:
             device = select(f"cuda:{neighbours.place % gpu_count()}")
         return device, config.threads or default_threads(neighbours.on_own_cores)
+
+
+# Making one shows beside a small job.
+_perceptron: Callable[..., Network] = functools.lru_cache(maxsize=32)(perceptron)
+
+
+def _network(config: Config, inputs: int) -> Network:
+    if config.layers is None:
+        return _perceptron(
+            (inputs, *config.hidden, config.outputs), config.activation, config.inits
+        )
+    return Network(Sequential(*config.layers, Dense(config.outputs, init=config.inits[1])), inputs)
+
+
+def _size(network: Network) -> int:
+    return sum(math.prod(parameter.shape) for parameter in network.parameters.values())

@@ -8,8 +8,11 @@ import numpy as np
 from gpunn.backend.device import CPU, Host
 from gpunn.errors import DivergenceError
 from gpunn.model import Model
+from gpunn.network.containers import Sequential
+from gpunn.network.layers import Fourier
 from gpunn.network.links import LINKS
 from gpunn.network.losses import Tweedie
+from gpunn.network.network import first_product
 from gpunn.network.step import as_targets
 from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import Config
@@ -81,7 +84,7 @@ def _entries(given: Config, data: Labelled) -> list[Config]:
     entries = []
     for recipe in _recipes_for(given) if is_auto else [given.recipe]:
         entry = replace(given, recipe=recipe)
-        if _may_take_logs(given, data) and (is_auto or data.resolve(entry).hidden):
+        if _may_take_logs(given, data) and (is_auto or not data.resolve(entry).is_a_line):
             entries.append(replace(entry, loss=Tweedie()))
         entries.append(entry)
     return entries
@@ -91,8 +94,16 @@ def _recipes_for(given: Config) -> list[str]:
     """Those that have a use for every keyword."""
     if given.input_penalty:
         return ["tabular"]
-    needs_hidden_layers = given.hidden or given.activation
+    if given.layers and not _takes_ramps(given.layers):
+        return ["smooth"]
+    needs_hidden_layers = not given.is_a_line or given.activation
     return [recipe for recipe in RACED if not (needs_hidden_layers and recipe == "linear")]
+
+
+def _takes_ramps(layers: Sequential) -> bool:
+    """Whether the first layer is content with the many inputs that `tabular` makes of a column."""
+    product = first_product(layers)
+    return product is not None and not isinstance(product[1], Fourier)
 
 
 def _had_no_race(given: Config) -> bool:
@@ -115,8 +126,8 @@ def _ranking(entries: list[Config], data: Labelled) -> list[int]:
         )
         places = [pilot.place for pilot in (leaders[-1], *by_loss)]
         ranking = list(dict.fromkeys(places + ranking))
-        networks = [leader for leader in leaders if leader.config.hidden]
-        if leaders[-1].config.hidden or not networks or 2 * rows >= data.count:
+        networks = [leader for leader in leaders if not leader.config.is_a_line]
+        if not leaders[-1].config.is_a_line or not networks or 2 * rows >= data.count:
             break
         rows, rivals = 4 * rows, {p.place: entries[p.place] for p in (networks[-1], leaders[-1])}
     return ranking or list(range(len(entries)))

@@ -39,7 +39,7 @@ def classic(task: Task, rows: int) -> Values:
     return plain(task, rows) | {
         "hidden": (5,),
         "activation": Sigmoid(),
-        "layout": {"starts": ("uniform", "uniform")},
+        "inits": ("uniform", "uniform"),
         "optimizer": SGD(),
         "learning_rate": 0.3,
         "epochs": 5000,
@@ -64,7 +64,9 @@ def tabular(task: Task, rows: int) -> Values:
     return _for_tables(task, rows) | {
         "hidden": (96 if rows <= _VAST else 192,) * 3,
         "activation": Mish(),
-        "layout": {"starts": ("normal", "zero"), "scales_inputs": True, "has_own_rates": True},
+        "inits": ("normal", "zero"),
+        "multiplies_inputs": True,
+        "has_own_rates": True,
         "learning_rate": 0.004 if task == "regression" else 0.0025,
         "weight_decay": 0.2,
         "dropout": 0.1,
@@ -96,7 +98,7 @@ def smooth(task: Task, rows: int) -> Values:
 def linear(task: Task, rows: int) -> Values:
     return _for_tables(task, rows) | {
         "hidden": (),
-        "layout": {"starts": ("glorot", "zero")},
+        "inits": ("glorot", "zero"),
         "learning_rate": 0.02,
         "pilot_share": 0.25,
         "race_margin": 0.98,
@@ -114,7 +116,8 @@ def for_sparse(values: Values, rows: int, inputs: int) -> Values:
     return {
         "hidden": tuple(hidden),
         # Own rates go by fan-in, and multipliers would only learn rare inputs by heart.
-        "layout": {"starts": values.get("layout", {}).get("starts", ("glorot", "glorot"))},
+        "has_own_rates": False,
+        "multiplies_inputs": False,
         "batch_size": max(values["batch_size"], min(256, rows // 8)),
         "epochs": epochs,
         "averaging": min(1, values.get("averaging", 1) * values["epochs"] / epochs),

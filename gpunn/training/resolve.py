@@ -3,12 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from gpunn.errors import InputError
 from gpunn.model.fitted import Fitted
 from gpunn.network import losses
+from gpunn.network.containers import Sequential
+from gpunn.network.layers import Dense
 from gpunn.network.losses import Loss
+from gpunn.network.own import Own, OwnLoss
 from gpunn.network.schedules import Cosine, Cyclic
+from gpunn.nn.own_parts import link_of
 from gpunn.tables.targets import Targets
 from gpunn.training.checks import GivenWeights
 from gpunn.training.config import METRICS, OPTIONS, Config
@@ -16,6 +21,11 @@ from gpunn.training.recipes import RACED, RECIPES, Values, classic_rate, for_spa
 
 _FINE_TUNING_RATE = 0.3  # of the recipe's own
 _REHEARSAL_SHARE = 0.2  # held out by a run that only finds the best epoch
+_LINKS = {  # that a user's loss may have been written for, the usual one first
+    "classification": ["softmax", "sigmoid", "identity"],
+    "multilabel": ["sigmoid", "identity"],
+    "regression": ["identity", "exp", "sigmoid"],
+}
 _ROWS_TO_HOLD_OUT = 20  # of fewer, each row teaches what no other can, as in a truth table
 _ROWS_TO_RECALIBRATE = 500  # fewer would only spoil the temperature that a model has
 
@@ -30,14 +40,18 @@ def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> C
     recipe = inherited.get("recipe") or chosen.get("recipe", RACED[0])
     usual: Values = RECIPES[recipe](task, rows) | {"recipe": recipe}
     usual |= for_sparse(usual, rows, sparse_inputs)
-    if given.hidden is not None or given.weights:  # whoever shapes a network wants that one
-        usual["members"] = 1
+    if (layers := (inherited | chosen).get("layers")) is not None:
+        _refuse_beside_layers(given)
+        usual |= _for_layers(usual, layers)
+    if given.hidden is not None or layers is not None or given.weights:
+        usual["members"] = 1  # whoever shapes a network wants that one
     if rows < _ROWS_TO_HOLD_OUT and given.metric == "loss" and not given.resumes_format_2:
         usual |= {"validation": 0.0, "refits": False}
     if recipe == "classic" and given.resumes_format_2:
         usual["rescales_inputs"] = False
     elif recipe == "classic":
-        width = max((usual | inherited | chosen)["hidden"], default=1)
+        widths = [getattr(layer, "width", 1) for layer in layers or ()]
+        width = max([1, *(usual | inherited | chosen)["hidden"], *widths])
         usual["learning_rate"] = classic_rate(rows, width, targets.outputs)
     if given.weights and not given.weights.owner:  # they were made for the numbers as given
         usual["rescales_inputs"] = False
@@ -46,6 +60,8 @@ def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> C
     if given.start:
         usual["calibrates"] = usual.get("calibrates") and rows >= _ROWS_TO_RECALIBRATE
         usual |= {"learning_rate": usual["learning_rate"] * _FINE_TUNING_RATE, "schedule": Cosine()}
+    # The start model's own layers are used, not the user's likeness of them.
+    chosen |= {n: inherited[n] for n in ("layers", "activation") if given.start and n in inherited}
     config = replace(Config(**usual | inherited | chosen), task=task)
     _check(config, given)
     # A generous limit must not stretch the start of a run, which may be all there is of it.
@@ -79,20 +95,48 @@ def quantiles_of(loss: Loss | None) -> list[float]:
 
 
 def _inherited(model: Fitted, chosen: Values) -> Values:
-    values = {"recipe": model.recipe, "hidden": model.network.sizes[1:-1]}
-    activation = model.network.activation
-    fixed: Values = values | ({"members": len(model.members)} if len(model.members) > 1 else {})
+    network, members = model.network, len(model.members)
+    fixed: Values = {"recipe": model.recipe} | ({"members": members} if members > 1 else {})
+    if network.is_perceptron and "layers" not in chosen:
+        fixed["hidden"] = network.sizes[1:-1]
+        fixed |= {"activation": network.activation} if network.activation else {}
+    else:
+        fixed["layers"] = Sequential(*network.layers[:-1])
     for name, value in fixed.items():
-        if chosen.get(name, value) != value:
+        if _outline(chosen.get(name, value)) != _outline(value):
             raise InputError(
                 f"{name} is {chosen[name]}, but the start model's is {value}. Drop it."
             )
-    other = chosen.get("activation", activation)
-    if activation and (type(other), vars(other)) != (type(activation), vars(activation)):
-        raise InputError(f"activation must be the start model's, {activation}. Drop it.")
     if "weights" in chosen or not (model.loss or "loss" in chosen):
         raise InputError("With start, pass no weights; and if its loss was your own, pass that.")
     return {"members": 1, "loss": model.loss, "dtype": model.encoding.dtype} | fixed
+
+
+def _outline(value: Any) -> Any:
+    """Equal for settings that are alike, even if they are the user's own objects."""
+    if isinstance(value, Own):
+        return repr(value), repr(getattr(value.source, "__dict__", None))
+    return repr(value) if isinstance(value, Sequential) else value
+
+
+def _refuse_beside_layers(given: Config) -> None:
+    for name in "hidden", "activation", "weights":
+        if getattr(given, name) is not None:
+            raise InputError(
+                f"The network is made of the given layers, so {name} has no use. Drop it."
+            )
+
+
+def _for_layers(usual: Values, layers: Sequential) -> Values:
+    """The recipe adds no dropout, and does to inputs only what the first layer can take in."""
+    first = layers[0] if layers else Dense(1)
+    is_dense = isinstance(first, Dense)
+    return {
+        "hidden": (),
+        "dropout": 0.0,
+        "multiplies_inputs": usual.get("multiplies_inputs", False) and is_dense,
+        "rescales_inputs": usual.get("rescales_inputs", False) and is_dense and first.bias,
+    }
 
 
 def _implied_by(weights: GivenWeights, chosen: Values) -> Values:
@@ -122,8 +166,8 @@ def _check(config: Config, given: Config) -> None:
         raise InputError(f"The metric {config.metric} does not suit {config.task}. Choose another.")
     if config.metric != "loss" and not config.validation:
         raise InputError("metric needs rows to judge by. Pass validation=0.2, or a pair.")
-    if config.input_penalty and not config.layout.get("scales_inputs"):
-        raise InputError(f"input_penalty has no meaning for the recipe {config.recipe}. Drop it.")
+    if config.input_penalty and not config.multiplies_inputs:
+        raise InputError("input_penalty has no meaning for this recipe and first layer. Drop it.")
     if hasattr(config.optimizer, "tick"):
         raise InputError("An optimizer now gets the step's number, and no tick: see the changelog.")
 
@@ -132,6 +176,8 @@ def _loss_and_outputs(config: Config, targets: Targets) -> tuple[Loss, int]:
     task, origin, outputs = targets.task, config.origin, targets.outputs
     usual: Values = {"regression": losses.Squared(), "multilabel": losses.BinaryCrossEntropy()}
     loss: Loss = config.loss or usual.get(task, losses.CrossEntropy())
+    if isinstance(loss, OwnLoss) and loss.link is None:
+        loss = OwnLoss(loss.source, origin.link if origin else link_of(loss, outputs, _LINKS[task]))
     if config.squashes_outputs and config.loss in (None, losses.Squared()):
         loss = losses.SigmoidSquared()
     suited = {"softmax": "classification", "exp": "regression"}.get(loss.link, task)

@@ -84,9 +84,9 @@ class Source:
         if self.is_sparse:
             forward = eager_forward(network.outputs, [parameters], CPU)
         else:
-            shape = len(rows), network.sizes[0]
+            shape = len(rows), network.inputs
             forward = choose_forward(network.outputs, [parameters], shape, device)
-        size = max(1, BLOCK_BYTES // 8 // network.sizes[-1])
+        size = max(1, BLOCK_BYTES // 8 // network.width)
         size = size if self.is_sparse else min(size, self.block_rows)
         for part in np.split(rows, range(size, len(rows), size)):
             x = self._encoded[part] if self.is_sparse else device.put(self.inputs(part))

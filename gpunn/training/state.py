@@ -12,12 +12,12 @@ from gpunn.engines.base import Stacked
 from gpunn.errors import InputError
 from gpunn.interface import Arrays
 from gpunn.network.epoch import AVERAGE, BEST, FORMER_BEST, TEMPERATURES
-from gpunn.network.network import Network
+from gpunn.network.network import Network, first_product
 from gpunn.network.step import TrainingStep
+from gpunn.seeds import generator
 from gpunn.tables.extension import old_inputs
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
-from gpunn.training.order import generator
 
 PER_MEMBER = "learning_rate", "weight_decay", "dropout", "input_penalty"
 TEMPERATURE_GRID = 2 ** (np.arange(-2, 5) / 2)
@@ -91,18 +91,15 @@ class TrainState:
 
 
 def _first_parameters(config: Config, network: Network, data: Dataset, member: int) -> Arrays:
-    rng = generator(config.seed, "start", member)
     given = _given_parameters(config, network, data, member)
-    parameters = {
-        p.name: given[p.name]
-        if p.name in given
-        else np.broadcast_to(p.start(rng, p.shape), p.shape)
-        for p in network.parameters
-    }
     if given and (rescaling := data.rescaling):  # they act on the user's numbers, so that is undone
         centre, factor = rescaling.centre, rescaling.factor
-        return network.preceded_by(parameters, -centre * factor, 1 / factor)
-    return parameters
+        given = network.preceded_by(given, -centre * factor, 1 / factor)
+    declared, rng = network.parameters, generator(config.seed, "start", member)
+    drawn = {} if given.keys() >= declared.keys() else network.layers.draw(network.inputs, rng)[0]
+    return {
+        name: np.reshape((drawn | given)[name], declared[name].matrix_shape) for name in declared
+    }
 
 
 def _given_parameters(config: Config, network: Network, data: Dataset, member: int) -> Arrays:
@@ -120,11 +117,13 @@ def _given_parameters(config: Config, network: Network, data: Dataset, member: i
         given = network.named(config.weights.layers)
     else:
         return {}
-    if origin is None or origin.encoding.scaling is None:
+    if not (
+        origin and origin.encoding.scaling and (product := first_product(origin.network.layers))
+    ):
         return given
-    places, first = old_inputs(origin.encoding, data.encoding), network.dense[0].weights
-    by_input = {name: blank for name, blank in ((first, 0), ("scale", 1)) if name in given}
-    return given | {
-        name: np.where(places[:, None] >= 0, given[name][places], blank)
-        for name, blank in by_input.items()
-    }
+    name, places = product[0], old_inputs(origin.encoding, data.encoding)
+    # An embedding makes many rows of its few columns. They come first, and stay as they are.
+    ids = len(data.encoding.id_levels)
+    embedded, others = np.split(given[name], [len(given[name]) - origin.encoding.width + ids])
+    others = np.pad(others, ((0, 1), (0, 0)))[np.maximum(places[ids:] - ids, -1)]
+    return given | {name: np.concatenate([embedded, others])}

@@ -15,11 +15,13 @@ from gpunn.model.fitted import Fitted, Member
 from gpunn.network.dropout import step_keys
 from gpunn.network.epoch import BEST, FORMER_BEST
 from gpunn.network.schedules import Cyclic
+from gpunn.network.training_aids import without_aids
+from gpunn.seeds import generator
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
 from gpunn.training.divergence import DivergenceWatch, all_finite
 from gpunn.training.feed import Feed, Span
-from gpunn.training.order import RowOrder, generator
+from gpunn.training.order import RowOrder
 from gpunn.training.own_parts import schedule_factors
 from gpunn.training.plan import Plan
 from gpunn.training.progress import Progress
@@ -48,6 +50,8 @@ class Trainer:
                     "other inputs. Finish the run with that release, or name another file."
                 )
             self.state, self._start = state or first, first.variables
+            # A run that 0.2.0 began may lack multipliers, which then start as usual.
+            self.state.variables = first.variables | self.state.variables
             self.engine, self._steps_per_call = plan.start_engine(self.state.variables)
             self.validation = Validation(plan, self.engine) if plan.validates else None
         self._watch = DivergenceWatch(plan, self.state, self._start)
@@ -131,7 +135,7 @@ class Trainer:
         engine, device, rescaling = self.engine.name, self.plan.device, data.rescaling
 
         def finished(member: Member, temperature: float) -> Member:
-            parameters = network.tempered(member.parameters, temperature)
+            parameters = network.tempered(without_aids(member.parameters), temperature)
             if rescaling:
                 parameters = network.preceded_by(parameters, rescaling.centre, rescaling.factor)
             history = {name: values[:epochs] for name, values in member.history.items()}

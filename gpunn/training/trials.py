@@ -40,7 +40,7 @@ def draw_trials(count: int, given: Config, usual: Config) -> list[list[Trial]]:
     searched = [name for name in PER_MEMBER if getattr(given, name) is None]
     may_widen = usual.hidden and given.hidden is None and not given.origin
     wide, shapes = round(_WIDE_SHARE * count) if may_widen else 0, []
-    never_penalised = 0.4 if usual.layout.get("scales_inputs") else 1
+    never_penalised = 0.4 if usual.multiplies_inputs else 1
     for size, times in (count - wide, 1), (wide, _WIDER):
         size = size if searched else min(size, 1)
         rate, decay, dropout, penalty = ((rng.permutation(size) + 0.5) / size for _ in range(4))

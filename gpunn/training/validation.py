@@ -12,6 +12,7 @@ from gpunn.network import metrics
 from gpunn.network.epoch import BEST, TEMPERATURES
 from gpunn.network.links import predictions
 from gpunn.network.step import as_targets
+from gpunn.network.training_aids import without_aids
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
 from gpunn.training.order import in_batches
@@ -104,7 +105,7 @@ class Validation:
 
     def outputs(self, parameters: dict[str, Host], rows: Host) -> tuple[Host, Host, Host]:
         """One member's raw outputs for some held-out rows, with their targets and weights."""
-        z = self.source.all_outputs(self._plan.network, parameters, rows)
+        z = self.source.all_outputs(self._plan.network, without_aids(parameters), rows)
         return z, self.source.y[rows], self.source.weights(rows)
 
     def _judged(self, judge: Judge, temperatures: Host) -> Host:

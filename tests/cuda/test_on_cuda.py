@@ -21,6 +21,7 @@ from tests.helpers import (
     flat,
     targets_for,
 )
+from tests.nn.parts import EVERY_LAYER, rows_with_ids
 
 SMALL = {"recipe": "plain", "hidden": 9, "epochs": 2, "batch_size": 50}
 
@@ -252,3 +253,14 @@ def test_pytorch_tensors_stay_on_the_gpu():
     model = gpunn.train(X.requires_grad_(), y, epochs=20)
     assert model.device == "cuda:0"
     assert (model.predict(X) == y).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("style", ["eager", "one block", "many blocks"])
+def test_every_layer_matches_the_cpu(cupy, style, request):
+    if style == "many blocks":
+        request.getfixturevalue("in_many_blocks")
+    X, y = rows_with_ids(60)
+    options = {"recipe": "plain", "epochs": 2, "batch_size": 20, "members": 2, "validation": 0.2}
+    options |= {"layers": EVERY_LAYER, "optimizer": gpunn.Adam(epsilon=1e-3)}
+    model = assert_matches_cpu(X, y, "eager" if style == "eager" else "compiled", **options)
+    np.testing.assert_allclose(model.predict(X), model.to("cpu").predict(X), atol=1e-5)

@@ -60,6 +60,8 @@ def test_a_layer_is_one_kernel_and_prints_readably():
 
 
 class Custom:
+    is_surrogate = True
+
     def __init__(self, value):
         self.value = value
 
@@ -71,9 +73,9 @@ class Custom:
     ("value", "named"),
     [
         (lambda z, xp: xp.atan(z), "xp.atan"),
-        (lambda z, xp: z if z.shape[0] and xp.sum(z) else -z, "xp.sum"),
+        (lambda z, xp: z if xp.sum(z * z) else -z, "Cannot branch"),
         (lambda z, xp: np.tanh(z), "ufunc"),
-        (lambda z, xp: z[:, :], "Cannot index"),
+        (lambda z, xp: z[:, ::-1], "Indexing by"),
         (lambda z, xp: z * np.ones(9), "ndarray"),
     ],
 )

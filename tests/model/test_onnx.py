@@ -97,6 +97,8 @@ def test_every_recipe_on_an_array(recipe, export):
 
 
 class Everything:
+    is_surrogate = True
+
     def value(self, z, xp):
         gate = xp.astype((z > 0) & ~(z >= 2) | (z != z), z.dtype) + xp.ones_like(z)
         wave = xp.cos(z) * xp.expm1(-xp.square(z)) + xp.logaddexp(z, 0.0) + 2 ** -abs(z)
@@ -143,9 +145,9 @@ def test_a_column_may_bear_the_name_of_an_output_or_a_node(export):
     ("value", "message"),
     [
         (lambda z, xp: xp.nextafter(z, z + 1), r"xp\.nextafter cannot be exported"),
-        (lambda z, xp: z if xp.max(z) > 0 else -z, "cannot be exported to ONNX with axis=None"),
-        (lambda z, xp: z[:, ::-1], "cannot be indexed"),
-        (lambda z, xp: np.tanh(z), "with xp's functions"),
+        (lambda z, xp: z if xp.max(z) > 0 else -z, "over rows cannot be exported"),
+        (lambda z, xp: z[:, list(range(z.shape[1]))], "Indexing by"),
+        (lambda z, xp: np.tanh(z), "Only xp's functions"),
     ],
 )
 def test_what_onnx_lacks_is_named_and_nothing_is_written(value, message, tmp_path):
@@ -154,7 +156,7 @@ def test_what_onnx_lacks_is_named_and_nothing_is_written(value, message, tmp_pat
             return value(z, xp)
 
     model = gpunn.train(*curve(), activation=Own(), engine="eager", **QUICK)
-    with pytest.raises(gpunn.TraceError, match=f"activation Own.*{message}"):
+    with pytest.raises(gpunn.TraceError, match=f"In Own.*{message}"):
         model.to_onnx(tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
 

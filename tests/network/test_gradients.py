@@ -1,12 +1,8 @@
 """Every derivative against finite differences, on each Array API library."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pytest
-from array_api_compat import array_namespace
 
-from gpunn.backend import device as backend
 from gpunn.interface import Rows
 from gpunn.network import losses, metrics
 from gpunn.network.activations import ACTIVATIONS
@@ -15,7 +11,7 @@ from gpunn.network.network import perceptron
 from gpunn.network.optimizers import SGD, Adam
 from gpunn.network.schedules import SCHEDULES
 from gpunn.network.step import TrainingStep
-from tests.helpers import needed
+from gpunn.network.training_aids import with_aids
 
 H = 1e-6
 LOSSES = [kind() for kind in losses.LOSSES.values()] + [
@@ -24,50 +20,6 @@ LOSSES = [kind() for kind in losses.LOSSES.values()] + [
     losses.Huber(0.3),
     losses.SigmoidSquared(),
 ]
-
-
-@dataclass
-class Library:
-    xp: object
-    device: object = None
-
-    def put(self, array):
-        return self.xp.asarray(np.asarray(array), device=self.device)
-
-    def get(self, array):
-        if backend.device_of(array) != backend.CPU:
-            return array.get()
-        if self.device is None:
-            assert array_namespace(array) is array_namespace(self.put([0.0]))
-            return np.asarray(array)
-        assert array.device == self.device
-        return np.asarray(array.to_device(self.xp.Device("CPU_DEVICE")))
-
-
-ON_CUDA = [
-    pytest.param("gpu", marks=pytest.mark.gpu),
-    pytest.param("emulated", marks=pytest.mark.cuda_host),
-]
-
-
-@pytest.fixture(params=["numpy", "strict", "torch", "jax", *ON_CUDA])
-def lib(request):
-    if request.param == "torch":
-        yield Library(needed("array_api_compat.torch"))
-        return
-    if request.param == "jax":
-        with needed("jax").enable_x64(True):
-            yield Library(needed("jax.numpy"))
-        return
-    if request.param == "emulated":
-        request.getfixturevalue("machine")
-    if request.param != "strict":
-        yield Library(backend.Device(None if request.param == "numpy" else 0).xp)
-        return
-    import array_api_strict as strict
-
-    with strict.ArrayAPIStrictFlags(boolean_indexing=False, data_dependent_shapes=False):
-        yield Library(strict, strict.Device("device1"))
 
 
 def numerical_gradient(function, at):
@@ -93,6 +45,7 @@ TEXTBOOK = {
     "silu": lambda z: z * np.exp(-softplus(-z)),
     "gelu": lambda z: z / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3))),
     "mish": lambda z: z * np.tanh(softplus(z)),
+    "sine": lambda z: np.exp(1j * z).imag,
 }
 
 
@@ -141,14 +94,14 @@ def test_loss_values_worked_by_hand(loss, z, y, expected, lib):
 
 def test_backprop_matches_central_difference_with_dropout_weights_and_multipliers(lib):
     rng = np.random.default_rng(0)
-    parameters = {"scale": rng.normal(size=(3, 1))}
+    parameters = {"0.multiplier": rng.normal(size=(3, 1))}
     for depth, shape in enumerate([(3, 4), (4, 2), (2, 3)]):
-        parameters[f"weights{depth}"] = rng.normal(size=shape)
-        parameters[f"bias{depth}"] = rng.normal(size=(1, shape[1]))
+        parameters[f"{2 * depth}.weight"] = rng.normal(size=shape)
+        parameters[f"{2 * depth}.bias"] = rng.normal(size=(1, shape[1]))
     labels, positions = np.float64([[0], [2], [1], [2]]), np.arange(4, dtype="u4")[:, None]
     arrays = rng.normal(size=(4, 3)), labels, rng.random((4, 1)), positions, np.uint32([[7]])
     rows = Rows(*map(lib.put, arrays))
-    network = perceptron((3, 4, 2, 3), ACTIVATIONS["silu"](), scales_inputs=True)
+    network = with_aids(perceptron((3, 4, 2, 3), "silu"), multiplies_inputs=True, has_dropout=True)
     step, variables = (
         TrainingStep(network, losses.CrossEntropy(), SGD()),
         parameters | {"dropout": [[0.3]]},
@@ -167,14 +120,14 @@ def test_backprop_matches_central_difference_with_dropout_weights_and_multiplier
 def descend(lib, optimizer, gradients, weight=2.0, weight_decay=0.0, **settings):
     """Where a parameter that starts at 1 ends, at a rate of 0.1."""
     step = TrainingStep(perceptron((1, 1), None), losses.Squared(), optimizer, **settings)
-    values = dict.fromkeys(step.optimizer_shapes, 0.0) | {"weights0": 1.0, "bias0": 1.0}
+    values = dict.fromkeys(step.optimizer_shapes, 0.0) | {"0.weight": 1.0, "0.bias": 1.0}
     values |= {"learning_rate": 0.2, "weight_decay": weight_decay}
     variables = {name: lib.put([[float(value)]]) for name, value in values.items()}
     for gradient in gradients:
-        sums = dict.fromkeys(["weights0", "bias0"], lib.put([[2 * gradient]]))
+        sums = dict.fromkeys(["0.weight", "0.bias"], lib.put([[2 * gradient]]))
         sums["weight"] = lib.put([[weight]])
         variables |= step.adjust(variables, sums, lib.put([[0.5]]), lib.xp)
-    return lib.get(variables["bias0"]).item()
+    return lib.get(variables["0.bias"]).item()
 
 
 def test_updates_worked_by_hand(lib):

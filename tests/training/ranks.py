@@ -12,6 +12,7 @@ from mpi4py import MPI
 import gpunn
 from tests.cuda import emulator
 from tests.helpers import assert_same_training, blobs, curve, flat
+from tests.nn.parts import EVERY_LAYER, rows_with_ids
 
 emulator.install()
 comm = MPI.COMM_WORLD
@@ -35,6 +36,11 @@ def eager():
 
 def compiled():
     return matches_one_process(*curve(150), dropout=0.2, members=2, engine="compiled")
+
+
+def any_layers():
+    options = {"hidden": None, "layers": EVERY_LAYER, "recipe": "smooth", "engine": "compiled"}
+    return matches_one_process(*rows_with_ids(150), **options)
 
 
 def frames():
@@ -135,7 +141,7 @@ def different_options():
 
 results = {}
 for scenario in (
-    *(eager, compiled, frames, own_gpus, small_batches, unlike_shares, resumed),
+    *(eager, compiled, any_layers, frames, own_gpus, small_batches, unlike_shares, resumed),
     *(raced, shared_levels, gaps_and_intervals, one_row_in_a_sampled_race, groups_on_one_rank),
     *(bad_cell, late_failure, divergence, swapped_targets, different_options),
 ):

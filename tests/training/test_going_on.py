@@ -80,7 +80,7 @@ def test_a_model_from_0_1_0_can_be_the_start(name):
         ({"X": labelled(60)[0].drop(columns="c")}, "no column 'c'"),
         ({"hidden": 9}, r"hidden is \(9,\), but the start model's is \(16,\)"),
         ({"recipe": "plain"}, "recipe is plain"),
-        ({"activation": Snake()}, "activation must be the start model's"),
+        ({"activation": Snake()}, "activation is Snake, but the start model's is Mish"),
         ({"task": "regression"}, "task is regression"),
         ({"loss": "squared"}, "does not suit the outputs"),
         ({"start": "model.safetensors"}, "gpunn.load"),

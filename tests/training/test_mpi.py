@@ -21,7 +21,7 @@ def test_three_real_ranks(tmp_path):
     seen = {name: [results[name] for results in ranks] for name in ranks[0]}
 
     assert seen["eager"] == seen["frames"] == ["eager on cpu"] * 3
-    assert seen["compiled"] == ["compiled on cpu"] * 3
+    assert seen["compiled"] == seen["any_layers"] == ["compiled on cpu"] * 3
     assert seen["own_gpus"] == ["eager on cuda:0", "eager on cuda:1", "eager on cuda:0"]
     _, history, is_accurate = first = seen["small_batches"][0]
     assert seen["small_batches"] == [first] * 3

@@ -62,7 +62,7 @@ def test_a_schedule_cannot_go_below_zero(make):
     ],
 )
 def test_a_loss_over_the_whole_batch_runs_only_eagerly(slope, message, monkeypatch):
-    options = PLAIN | {"loss": loss(slope=slope)}
+    options = PLAIN | {"loss": loss(slope=slope, is_surrogate=True)}
     with pytest.raises(gpunn.TraceError, match=message):
         gpunn.train(X, y, engine="compiled", **options)
     monkeypatch.setattr("gpunn.engines.choose._COMPILE_SECONDS", 0)
@@ -76,6 +76,9 @@ def test_an_activation_that_changes_is_traced_again_whatever_its_modules_name():
 
         def value(self, z, xp):
             return self.factor * super().value(z, xp)
+
+        def slope(self, z, a, xp):
+            return self.factor * super().slope(z, a, xp)
 
     options = PLAIN | {"activation": Steep()}
     gpunn.train(X, y, engine="compiled", **options)

@@ -85,7 +85,7 @@ def test_the_eager_engine_holds_blas_to_the_threads_asked_for():
                 seen.update(pool["num_threads"] for pool in blas.info())
             return super().slope(z, a, xp)
 
-    blas = gpunn.engines.threads._blas()
+    blas = gpunn.backend.blas._blas()
     with blas.limit(limits=2):
         gpunn.train(*blobs(), hidden=3, epochs=1, activation=Watcher(), engine="eager", threads=1)
         assert (seen, {pool["num_threads"] for pool in blas.info()}) == ({1}, {2})
@@ -100,13 +100,13 @@ def test_the_thread_count_respects_the_environment(monkeypatch):
 def test_a_child_forked_while_another_thread_holds_a_lock_can_predict():
     process = python("""
 import os, signal, threading, time, gpunn
-from gpunn.engines import threads
+from gpunn.backend import blas
 from gpunn.engines.cpu import jit
 from gpunn.model import fitted
 from tests.helpers import curve
 first, second = (gpunn.train(*curve(), recipe="linear", epochs=1) for _ in range(2))
 def slowly(*_):
-    with threads.blas_threads(1):
+    with blas.blas_threads(1):
         with jit._llvm().ffi.lib._lock:
             has_locks.set()
             time.sleep(0.3)
@@ -138,3 +138,26 @@ write_atomically({str(tmp_path / "model")!r}, b"slow")""")
     writer.communicate()
     write_atomically(tmp_path / "model", b"second")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"second"]
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_fork_waits_for_another_threads_products():
+    script = """
+import os, threading, time, numpy as np, gpunn
+inside, events = threading.Event(), []
+def slow(z, xp):
+    if threading.current_thread() is not threading.main_thread():
+        inside.set()
+        time.sleep(0.3)
+        events.append("product")
+    return z
+X = np.random.default_rng(0).normal(size=(50, 3))
+model = gpunn.train(X, X[:, 0], recipe="plain", activation=slow, epochs=1)
+threading.Thread(target=model.predict, args=[X]).start()
+inside.wait()
+if not os.fork():
+    os._exit(len(model.predict(X)) - 50)
+print(*events, "fork", os.wait()[1])
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert done.stdout == "product fork 0\n"

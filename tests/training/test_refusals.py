@@ -44,7 +44,7 @@ def spoiled(array, index, value):
         ({"y": np.ones((60, 2)), "task": "classification"}, "exactly one 1"),
         ({"epoch": 3}, "Did you mean 'epochs'"),
         ({"activation": "ReLU"}, "Did you mean 'relu'"),
-        ({"activation": np.tanh}, "object with value and slope"),
+        ({"activation": np.tanh}, r"must work when called as f\(z, xp\)"),
         ({"device": "gpu"}, "Unknown device"),
         ({"hidden": (4, 0)}, "hidden width"),
         ({"epochs": 2.5}, "whole number"),

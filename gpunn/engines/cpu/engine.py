@@ -33,8 +33,11 @@ class CpuEngine:
         self.job = job
         self._pool = ThreadPool(threads or default_threads())
         target = host_target(job.dtype.itemsize)
-        self._split = choose_split(job, self._pool.threads, target)
-        self._program = compile_step(trace_step(job, self._split.rows), self._split, target)
+        self._split = choose_split(job, self._pool.threads, target, scatters=job.is_sparse)
+        if (trace := trace_step(job, self._split.rows)).looks_rows_up:
+            self._split = choose_split(job, self._pool.threads, target, scatters=True)
+            trace = trace_step(job, self._split.rows)
+        self._program = compile_step(trace, self._split, target)
         self._evaluation = self._program
         if job.evaluate:
             trace = trace_evaluation(job, self._split.rows)

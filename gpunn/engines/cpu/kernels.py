@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from gpunn.engines.cpu.builder import ZERO, Function, Index
+from gpunn.engines.cpu.moves import write_move
 from gpunn.engines.cpu.products import write_product
 from gpunn.engines.cpu.sparse import write_sparse_product
 from gpunn.engines.cpu.values import INTERLEAVED, KernelBody
 from gpunn.engines.trace.capture import SUM
-from gpunn.engines.trace.ir import SCALAR, Node
+from gpunn.engines.trace.ir import MOVES, SCALAR, Node
 
 _SHORT_ROW = 4  # vectors; such a row is unrolled, so that its passes share their values
 _CHAINS = 8  # independent sums in flight, enough to hide an addition's latency
@@ -24,6 +25,8 @@ def write_kernel(body: KernelBody) -> None:
         body.share_out(rows, together, partial(_write_short_rows, body, together))
     elif head is None:
         body.share_out(rows, 1, partial(_write_row, body))
+    elif head.op in MOVES:
+        write_move(body, head)
     elif head.args[0].kind == "sparse":
         write_sparse_product(body, head)
     elif head.op == "matmul":

@@ -72,6 +72,10 @@ class NarrowBody(KernelBody):
             terms = [self.value(node.args[0], row, j) for _, j in _places(node.args[0], rows=1)]
             combine = self.math.add if node.op == "row_sum" else self.math.at_least
             return functools.reduce(combine, terms)
+        if node.op == "shift":
+            source = column.plus(node.detail)
+            is_within = 0 <= source.offset < node.args[0].shape[1]
+            return self.value(node.args[0], row, source) if is_within else self.f.constant(0)
         if node.op in HEADS:
             depth = product_sizes(node)[2] if node.op == "matmul" else node.args[0].shape[0]
             total = self.f.constant(-0.0)

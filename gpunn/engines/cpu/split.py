@@ -33,7 +33,8 @@ class Split:
         return self.shards * self.crew
 
 
-def choose_split(job: Job, threads: int, target: Target) -> Split:
+def choose_split(job: Job, threads: int, target: Target, *, scatters: bool) -> Split:
+    """A step that `scatters` rows into a gradient clears it first, so it takes them in one pass."""
     batch, work = job.batch, job.batch * job.size
     # A crew keeps one gradient, and each thread reads only its share of the weights. But it has
     # no passes to keep a large batch's activations in the cache.
@@ -43,10 +44,10 @@ def choose_split(job: Job, threads: int, target: Target) -> Split:
         return Split(batch, batch, crew=crew)
     most = min(batch // _SHARD_ROWS, work // _SHARD_WORK)
     shards = _team_size(job.members, threads, most, overhead=_SUMMING_ROWS / batch)
-    passes = 1 if job.is_sparse else -(-batch // (shards * _PASS_ROWS))
+    passes = 1 if scatters else -(-batch // (shards * _PASS_ROWS))
     rows = -(-batch // (shards * passes))
     # Each parameter costs a sum across lanes.
-    if job.size <= min(_NARROW_SIZE, 2 * rows) and not job.is_sparse:
+    if job.size <= min(_NARROW_SIZE, 2 * rows) and not scatters:
         return Split(batch, target.vectors(rows) * target.lanes, shards, passes, is_narrow=True)
     return Split(batch, rows, shards, passes)
 

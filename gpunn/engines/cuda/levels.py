@@ -9,10 +9,11 @@ import numpy as np
 
 from gpunn.engines.cuda.expressions import Statements, variable
 from gpunn.engines.cuda.memory import Layout
+from gpunn.engines.cuda.moves import move_stages
 from gpunn.engines.cuda.sums import Sum, Tail
 from gpunn.engines.cuda.tasks import Task, elementwise, row_pass
 from gpunn.engines.trace.fusion import Kernel, fuse, fuse_in_place
-from gpunn.engines.trace.ir import Graph, Node, name_of, product_sizes
+from gpunn.engines.trace.ir import MOVES, Graph, Node, name_of, product_sizes
 
 _BLAS_WORK = 2**28  # multiply-adds; from here, cuBLAS should repay the loss of the graph
 
@@ -59,6 +60,8 @@ def _stages(kernel: Kernel, memory: Layout, dtype: str, in_one_block: bool) -> l
     statements, head = Statements(kernel, array, dtype), kernel.head
     if head is None:
         return [[(row_pass if kernel.reductions else elementwise)(kernel, statements)]]
+    if head.op in MOVES:
+        return [[task] for task in move_stages(kernel, head, statements, array)]
     if _suits_blas(head, memory.members):
         product = BlasProduct(tuple(map(name_of, (*head.args, kernel.stores[0]))), head.detail)
         load = f"const real {variable(head)} = {array(kernel.stores[0])}[index];"

@@ -35,6 +35,10 @@ class StepTrace:
         return any(node.kind == "sparse" for node in self.gradients.live())
 
     @property
+    def looks_rows_up(self) -> bool:
+        return any(node.op in ("take", "sum_by_id") for node in self.gradients.live())
+
+    @property
     def sums(self) -> dict[str, Shape]:
         return {name: node.shape for name, node in self.gradients.outputs.items()}
 

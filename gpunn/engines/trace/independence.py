@@ -25,6 +25,8 @@ def require_independent_rows(graph: Graph, row_inputs: Collection[str]) -> None:
             raise TraceError(f"A sum over rows is used in each row's value. {_REASON}")
         if reads_rows and node.op == "matmul" and node.args[1] in by_row and node.detail[1]:
             raise TraceError(f"A product pairs rows with other rows. {_REASON}")
+        if node.op == "take" and node.args[0] in by_row:
+            raise TraceError(f"A row is taken from among the other rows. {_REASON}")
         if reads_sums or (reads_rows and _sums_rows(node)):
             summed.add(node)
         elif reads_rows or (node.op == "input" and node.detail in row_inputs):
@@ -42,4 +44,4 @@ def require_same_work(graph: Graph, with_more_rows: Graph) -> None:
 
 
 def _sums_rows(node: Node) -> bool:
-    return node.op == "column_sum" or (node.op == "matmul" and node.detail[0])
+    return node.op in ("column_sum", "sum_by_id") or (node.op == "matmul" and node.detail[0])

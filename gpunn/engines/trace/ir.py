@@ -11,7 +11,9 @@ Kind: TypeAlias = Literal["float", "uint", "bool", "sparse"]
 SCALAR: Shape = (1, 1)
 COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
 ROW_REDUCTIONS = {"row_sum", "row_max"}
-HEADS = {"matmul", "column_sum"}  # these read across rows, so their operands must be in memory
+# `shift` moves columns, `take` picks rows by their ids, and `sum_by_id` adds rows up by theirs.
+MOVES = {"shift", "take", "sum_by_id"}
+HEADS = {"matmul", "column_sum", *MOVES}  # these read other places, so their operands are in memory
 COSTLY = {"divide", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "pow"}
 
 
@@ -19,8 +21,8 @@ COSTLY = {"divide", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos"
 class Node:
     """One operation. Operands broadcast along any axis of length 1.
 
-    `detail` is an input's or output's name, a constant's value, or which sides of a product
-    are transposed.
+    `detail` is an input's or output's name, a constant's value, which sides of a product are
+    transposed, or the operand's column that a shift starts from. Columns beyond the operand are 0.
     """
 
     number: int

@@ -7,10 +7,11 @@ import numpy as np
 from onnx import helper
 
 from gpunn.errors import InputError, TraceError
+from gpunn.model.any_library import mean_prediction
 from gpunn.model.export.inputs import encoded, input_samples
 from gpunn.model.export.namespace import Graph, Tensor
 from gpunn.model.fitted import Fitted
-from gpunn.network.links import predictions
+from gpunn.network.network import own_parts
 from gpunn.tables.targets import Targets
 
 _OPSETS, _IR_VERSION = {"": 18, "ai.onnx.ml": 2}, 8  # old enough for most runtimes
@@ -23,7 +24,12 @@ def build(fitted: Fitted) -> Any:
     samples = input_samples(fitted.encoding, names)
     xp = Graph([*samples, *names])
     inputs = [Tensor(xp, name, sample) for name, sample in samples.items()]
-    mean = _mean_prediction(fitted, encoded(fitted.encoding, inputs, xp), xp)
+    x = encoded(fitted.encoding, inputs, xp)
+    if embedding := fitted.network.embedding:
+        # A graph has no way to raise an error, but a look-up beyond a table's end is one.
+        bad_ids = xp.sum(xp.astype(embedding.bad_ids(x, xp), xp.int64), axis=1)
+        x = x * xp.take(np.ones((1, 1)), bad_ids, axis=0)
+    mean = _mean_prediction(fitted, x, xp)
     outputs = dict(zip(names, (_decoded(mean, targets, xp), mean)))
     xp.nodes += [helper.make_node("Identity", [x.name], [name]) for name, x in outputs.items()]
     if sum(constant.ByteSize() for constant in xp.constants) >= _MOST_BYTES:
@@ -46,17 +52,16 @@ def build(fitted: Fitted) -> Any:
 
 def _mean_prediction(fitted: Fitted, x: Tensor, xp: Graph) -> Tensor:
     try:
-        each = [fitted.network.outputs(parameters, x, xp) for parameters in fitted.parameters]
-    except (TraceError, TypeError, AttributeError) as error:  # only a user's own can fail
-        name = type(fitted.network.activation).__name__
-        advice = "" if isinstance(error, TraceError) else ". Write it with xp's functions alone."
-        raise TraceError(f"Cannot export the activation {name}: {error}{advice}") from error
-    first, *others = (predictions(z, fitted.link, fitted.targets.task, xp) for z in each)
-    mean: Tensor = sum(others, first) / len(each)
+        mean: Tensor = mean_prediction(fitted, x, xp)
+    except (TypeError, AttributeError) as error:  # only a user's own can fail
+        names = ", ".join(dict.fromkeys(map(repr, own_parts(fitted.network.layers))))
+        raise TraceError(
+            f"In {names}: {error}. Only xp's functions and operators can be exported to ONNX."
+        ) from error
     return mean
 
 
-def _decoded(mean: Tensor, targets: Targets, xp: Graph) -> Tensor:
+def _decoded(mean: Tensor, targets: Targets, xp: Graph) -> Any:
     """As `Targets.decode`."""
     if levels := len(targets.quantiles):
         amounts = targets.in_units(xp.reshape(mean, (-1, levels, targets.width)), xp)

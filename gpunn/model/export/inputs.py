@@ -2,17 +2,18 @@
 
 from collections.abc import Collection
 from itertools import product
+from typing import Any
 
 import numpy as np
 
 from gpunn.backend.device import Host
+from gpunn.model.any_library import blend, scaled, without_marks
 from gpunn.model.export.namespace import Graph, Tensor
-from gpunn.tables.columns import Column, numeric_marks
+from gpunn.tables.columns import Column
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.levels import loosely
 from gpunn.tables.one_hot import OneHot
 from gpunn.tables.spelling import fold
-from gpunn.tables.statistics import Statistic
 
 
 def input_samples(encoding: Encoding, outputs: Collection[str]) -> dict[str, Host]:
@@ -30,14 +31,14 @@ def input_samples(encoding: Encoding, outputs: Collection[str]) -> dict[str, Hos
     return samples
 
 
-def encoded(encoding: Encoding, inputs: list[Tensor], xp: Graph) -> Tensor:
+def encoded(encoding: Encoding, inputs: list[Tensor], xp: Graph) -> Any:
     """As `Encoding.rows`."""
     parts, numbers = [], None
     if encoding.numeric:
         numbers = _numbers(encoding, inputs, xp)
         if encoding.scaling is None:
             return numbers
-        parts.append(encoding.scaling.apply(encoding.cycles.appended(numbers, xp), "float64", xp))
+        parts.append(scaled(encoding, numbers, xp))
     codes = {i: _codes(c, inputs[i], xp) for i, c in enumerate(encoding.columns) if c.levels}
     for index, own in codes.items():
         column = encoding.columns[index]
@@ -47,8 +48,7 @@ def encoded(encoding: Encoding, inputs: list[Tensor], xp: Graph) -> Tensor:
         parts.append(xp.take(table, xp.minimum(own, with_inputs), axis=0))
     for statistic in encoding.statistics:
         if numbers is not None and len(statistic.values):
-            cells = numbers.take(np.array(encoding.numeric.index(statistic.column)), axis=1)
-            parts.append(_blend(statistic, cells, xp))
+            parts.append(blend(statistic, numbers[:, encoding.numeric.index(statistic.column)], xp))
         else:
             parts.append(xp.take(statistic.inputs[0], codes[statistic.column], axis=0))
     return xp.concat([part.astype(float) for part in parts], axis=1)
@@ -58,15 +58,10 @@ def _numbers(encoding: Encoding, inputs: list[Tensor], xp: Graph) -> Tensor:
     numbers = inputs[0]
     if numbers.ndim == 1:
         numbers = xp.concat([xp.reshape(inputs[i], (-1, 1)) for i in encoding.numeric], axis=1)
-    columns = [encoding.columns[index] for index in encoding.numeric]
-    marks = [numeric_marks(c.spelling) if c.kind == "number" else [] for c in columns]
-    for mark in sorted({mark for own in marks for mark in own if mark == mark}):
-        by_column = np.array([mark if mark in own else np.nan for own in marks])
-        numbers = xp.where(numbers == by_column, np.nan, numbers)
-    return numbers
+    return without_marks(encoding, numbers, xp)  # type: ignore[no-any-return]
 
 
-def _codes(column: Column, cells: Tensor, xp: Graph) -> Tensor:
+def _codes(column: Column, cells: Tensor, xp: Graph) -> Any:
     if _is_boolean(column):
         no, yes = (column.code(name, is_exact=False) for name in ("False", "True"))
         return xp.where(cells == 1, yes, xp.where(cells == 0, no, -1))
@@ -93,18 +88,3 @@ def _spellings(level: str) -> list[str]:
     cases = {bare, bare.lower(), bare.upper(), bare.title(), bare.capitalize(), loosely(level)}
     cases.add(loosely(level).removesuffix(" 00:00:00"))  # a date
     return [level, *map("".join, product(("", " "), cases, ("", " ", ".", ".0")))]
-
-
-def _blend(statistic: Statistic, cells: Tensor, xp: Graph) -> Tensor:
-    """As `Statistic.of_numbers`, by a binary search, since ONNX has no interpolation."""
-    values, inputs = statistic.values, statistic.inputs[0].astype(float)
-    last, below = len(values) - 2, xp.zeros_like(cells, np.int64)
-    for power in reversed(range(last.bit_length())):
-        above = xp.minimum(below + 2**power, last)
-        below = xp.where(xp.take(values, above, axis=0) <= cells, above, below)
-    start, gap, low, rise = (
-        xp.take(table, below, axis=0)
-        for table in (values, np.diff(values), inputs, np.diff(inputs, axis=0))
-    )
-    blend = low + rise * xp.reshape(xp.clip((cells - start) / gap, 0.0, 1.0), (-1, 1))
-    return xp.where(xp.isnan(xp.reshape(cells, (-1, 1))), inputs[-1], blend)

@@ -6,15 +6,16 @@ Each operation is also done by NumPy, on a sample row, which settles its shape a
 import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from numbers import Integral
 from typing import Any, NoReturn
 
 import array_api_compat.numpy as reference
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 from gpunn.backend.device import Host
-from gpunn.engines.trace.operators import Operators
 from gpunn.errors import TraceError
+from gpunn.operators import Composites, Operators, full_index
 
 _OPERATORS = {
     "add": "Add",
@@ -41,10 +42,10 @@ _OPERATORS = {
     "bitwise_xor": "Xor",
     "bitwise_invert": "Not",
     **{name: name.title() for name in ("abs", "sign", "sqrt", "exp", "log", "tanh", "sin")},
-    **{name: name.title() for name in ("floor", "round", "reciprocal")},
+    **{name: name.title() for name in ("floor", "round")},
 }
 # onnxruntime has these in float32 alone.
-_SINGLE = {"tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh", "ceil"}
+_SINGLE = {"tan", "asin", "acos", "atan", "sinh", "cosh", "acosh", "atanh", "ceil"}
 
 
 class Tensor(Operators):
@@ -60,23 +61,26 @@ class Tensor(Operators):
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         return self.xp.astype(self, dtype)
 
-    def take(self, indices: Any, axis: int) -> "Tensor":
+    def take(self, indices: Any, axis: int) -> Any:
         return self.xp.take(self, indices, axis=axis)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.xp.getitem(self, key)
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TraceError(
-            "An array has no values while it is exported to ONNX, so it cannot be indexed, "
-            "branched on or given to NumPy. Use xp's functions, such as xp.where, instead."
+            "An array has no values while it is exported to ONNX, so it cannot be branched on or "
+            "given to NumPy. Use xp's functions, such as xp.where, instead."
         )
 
-    __bool__ = __float__ = __int__ = __array__ = __getitem__ = __setitem__ = _refuse
+    __bool__ = __float__ = __int__ = __array__ = __setitem__ = _refuse
 
 
-class Graph:
+class Graph(Composites):
     """The `xp` that exported code receives, and its device: NumPy's arrays become constants."""
 
     float32, float64, bool = np.dtype("float32"), np.dtype("float64"), np.dtype("bool")
-    pi, e, inf, nan = math.pi, math.e, math.inf, math.nan
+    int32, int64 = np.dtype("int32"), np.dtype("int64")
     finfo, arange = staticmethod(reference.finfo), staticmethod(reference.arange)
     put = staticmethod(np.asarray)
 
@@ -86,9 +90,9 @@ class Graph:
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
-    def node(
-        self, operator: str, operands: Sequence[Any], sample: Any, **attributes: Any
-    ) -> Tensor:
+    def node(self, operator: str, operands: Sequence[Any], sample: Any, **attributes: Any) -> Any:
+        if not any(isinstance(x, Tensor) for x in operands):  # work on parameters alone is done now
+            return np.asarray(sample)
         names = [x.name if isinstance(x, Tensor) else self._constant(x) for x in operands]
         name = f"{self._prefix}{operator}{len(self.nodes)}"
         outputs = [name, f"{name}.places"] if operator == "TopK" else [name]
@@ -98,6 +102,8 @@ class Graph:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name in _OPERATORS or name in _SINGLE:
             return partial(self._elementwise, name)
+        if name in ("zeros", "ones", "full", "eye"):
+            return getattr(reference, name)  # type: ignore[no-any-return]
         raise TraceError(
             f"xp.{name} cannot be exported to ONNX. Write it with the operations that "
             "docs/extending.md lists."
@@ -111,30 +117,54 @@ class Graph:
         to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         return self.node("Cast", [x], x.sample.astype(dtype), to=to)
 
-    def where(self, condition: Any, a: Any, b: Any) -> Tensor:
+    def where(self, condition: Any, a: Any, b: Any) -> Any:
         sample = np.where(*_samples(condition, a, b))
         return self.node(
             "Where", [condition, *(self.astype(x, sample.dtype) for x in (a, b))], sample
         )
 
-    def take(self, x: Any, indices: Any, *, axis: int) -> Tensor:
+    def take(self, x: Any, indices: Any, *, axis: int) -> Any:
         table, places = _samples(x, indices)
         return self.node("Gather", [x, indices], table.take(places, axis), axis=axis)
 
-    def concat(self, parts: Sequence[Tensor], *, axis: int) -> Tensor:
+    def concat(self, parts: Sequence[Tensor], axis: int = 0) -> Any:
         return self.node("Concat", parts, np.concatenate(_samples(*parts), axis), axis=axis)
 
-    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        """`shape` starts with -1, for the rows."""
-        return self.node("Reshape", [x, np.array(shape, np.int64)], x.sample.reshape(shape))
+    def reshape(self, x: Any, shape: Sequence[int]) -> Any:
+        """A tensor's first length is that of its rows, however it is given."""
+        if not isinstance(x, Tensor):
+            return np.reshape(x, shape)
+        sample = x.sample.reshape(1, *shape[1:])
+        if sample.shape == x.sample.shape:
+            return x
+        return self.node("Reshape", [x, np.array([-1, *sample.shape[1:]], np.int64)], sample)
 
-    def sum(self, x: Tensor, *, axis: int | None = None, keepdims: Any = False) -> Tensor:
-        return self._along_rows("ReduceSum", x, axis, keepdims)
+    def sum(self, x: Any, axis: int | None = None, keepdims: Any = False) -> Any:
+        return self._reduced("sum", x, axis, keepdims)
 
-    def max(self, x: Tensor, *, axis: int | None = None, keepdims: Any = False) -> Tensor:
-        return self._along_rows("ReduceMax", x, axis, keepdims)
+    def max(self, x: Any, axis: int | None = None, keepdims: Any = False) -> Any:
+        return self._reduced("max", x, axis, keepdims)
 
-    def full_like(self, x: Tensor, fill_value: float, dtype: Any = None) -> Tensor:
+    def matrix_transpose(self, x: Any) -> Any:
+        if isinstance(x, Tensor):
+            raise TraceError("A transpose of rows cannot be exported to ONNX.")
+        return x.mT
+
+    def getitem(self, x: Tensor, key: Any) -> Any:
+        """All the rows must be kept, and stay first."""
+        rows, *others = full_index(key, x.ndim)
+        if rows != slice(None) or not all(isinstance(i, slice | Integral | None) for i in others):
+            raise TraceError(f"Indexing by {key!r} cannot be exported to ONNX.")
+        picked = x
+        for axis, item in enumerate((item for item in others if item is not None), 1):
+            if item != slice(None):
+                places = np.atleast_1d(np.arange(x.sample.shape[axis])[item])
+                picked = self.take(picked, places, axis=axis)
+        return self.reshape(picked, (-1, *x.sample[key].shape[1:]))
+
+    def full_like(self, x: Any, fill_value: float, dtype: Any = None) -> Any:
+        if not isinstance(x, Tensor):
+            return np.full_like(x, fill_value, dtype)
         shape = self.node("Shape", [x], np.array(x.sample.shape))
         sample = np.full_like(x.sample, fill_value, dtype)
         return self.node("Expand", [np.array(fill_value, sample.dtype), shape], sample)
@@ -144,20 +174,8 @@ class Graph:
     def asarray(self, x: Any, dtype: Any = None, device: Any = None) -> Any:
         return self.astype(x, dtype or np.result_type(*_samples(x)))
 
-    def ones_like(self, x: Tensor, dtype: Any = None) -> Tensor:
-        return self.full_like(x, 1, dtype)
-
-    def zeros_like(self, x: Tensor, dtype: Any = None) -> Tensor:
-        return self.full_like(x, 0, dtype)
-
     def not_equal(self, a: Any, b: Any) -> Any:
         return ~self.equal(a, b)
-
-    def remainder(self, a: Any, b: Any) -> Any:
-        return a - self.floor(a / b) * b
-
-    def square(self, x: Any) -> Any:
-        return x * x
 
     def cos(self, x: Any) -> Any:
         return self.sin(x + math.pi / 2)
@@ -168,12 +186,8 @@ class Graph:
     def log1p(self, x: Any) -> Any:
         return self.log(1 + x)
 
-    def logaddexp(self, a: Any, b: Any) -> Any:
-        return self.maximum(a, b) + self.log1p(self.exp(-self.abs(a - b)))
-
-    def clip(self, x: Any, min: Any = None, max: Any = None) -> Any:
-        x = x if min is None else self.maximum(x, min)
-        return x if max is None else self.minimum(x, max)
+    def asinh(self, x: Any) -> Any:
+        return self.sign(x) * self.log(self.abs(x) + self.sqrt(x * x + 1))
 
     @np.errstate(all="ignore")
     def _elementwise(self, name: str, *operands: Any) -> Any:
@@ -193,10 +207,14 @@ class Graph:
             return self._elementwise(name, *numbers).astype(bool)
         return self.node(_OPERATORS[name], [self.astype(x, dtype) for x in operands], sample)
 
-    def _along_rows(self, operator: str, x: Tensor, axis: int | None, keepdims: Any) -> Tensor:
-        if axis not in (1, -1) or not keepdims:
-            raise TraceError(f"{operator} cannot be exported to ONNX with {axis=} and {keepdims=}.")
-        return self.node(operator, [x, np.array([1], np.int64)], x.sample[:, :1])
+    def _reduced(self, name: str, x: Any, axis: int | None, keepdims: Any) -> Any:
+        sample = getattr(np, name)(*_samples(x), axis=axis, keepdims=keepdims)
+        if not isinstance(x, Tensor):
+            return sample
+        if axis is None or axis % x.ndim == 0:
+            raise TraceError(f"xp.{name} over rows cannot be exported to ONNX.")
+        axes = np.array([axis], np.int64)
+        return self.node(f"Reduce{name.title()}", [x, axes], sample, keepdims=int(keepdims))
 
     def _constant(self, value: Host) -> str:
         with np.errstate(over="ignore"):
@@ -204,7 +222,8 @@ class Graph:
                 value.dtype == float and value.size > 64 and (value.astype("f4") == value).all()
             )
         if is_single:  # as most weights are, which halves the file
-            return self.node("Cast", [value.astype("f4")], value, to=TensorProto.DOUBLE).name
+            single = Tensor(self, self._constant(value.astype("f4")), value.astype("f4"))
+            return str(self.astype(single, self.float64).name)
         self.constants.append(
             numpy_helper.from_array(value, f"{self._prefix}{len(self.constants)}")
         )

@@ -40,6 +40,7 @@ def switched_on():
     machine = install()
     thrust = importlib.import_module("cupy.cuda.thrust")
     thrust.argsort = functools.partial(libraries.argsort, machine)
+    thrust.sort = functools.partial(libraries.sort, machine)
     machine.switch_on()
     try:
         yield machine

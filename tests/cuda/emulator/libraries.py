@@ -62,6 +62,12 @@ def argsort(machine, dtype, order, values, keys, shape, descending=False):
     _array(order, np.int64, shape[0])[:] = _array(values, dtype, shape[0]).argsort(kind="stable")
 
 
+def sort(machine, dtype, values, keys, shape, descending=False):
+    assert not descending
+    machine.deviceSynchronize()
+    _array(values, dtype, int(np.prod(shape))).reshape(shape).sort()
+
+
 def _array(address, dtype, size):
     return np.frombuffer(
         (ctypes.c_char * (size * np.dtype(dtype).itemsize)).from_address(address), dtype

@@ -1,0 +1,35 @@
+"""A limit on the threads of NumPy's BLAS."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from gpunn.forking import delaying_forks, in_each_child
+
+_blas_lock = threading.Lock()
+
+
+@in_each_child
+def _renew_blas_lock() -> None:
+    global _blas_lock
+    _blas_lock = threading.Lock()
+
+
+@functools.cache
+def _blas() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextlib.contextmanager
+def blas_threads(threads: int | None) -> Iterator[None]:
+    """Hold BLAS to a user's thread count. That is process-wide, so such jobs take turns."""
+    if threads is None:
+        with delaying_forks():
+            yield
+        return
+    with _blas_lock, _blas().limit(limits=threads), delaying_forks():
+        yield
