@@ -48,12 +48,6 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-def in_each_child(reset: Callable[[], None]) -> Callable[[], None]:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=reset)
-    return reset
-
-
 class cached_property(functools.cached_property[T]):
     """Python 3.11 computes these under one lock for all instances. Later versions take none."""
 

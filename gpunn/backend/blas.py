@@ -6,15 +6,9 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-from gpunn.forking import delaying_forks, in_each_child
+from gpunn.forking import delaying_forks
 
 _blas_lock = threading.Lock()
-
-
-@in_each_child
-def _renew_blas_lock() -> None:
-    global _blas_lock
-    _blas_lock = threading.Lock()
 
 
 @functools.cache
@@ -27,9 +21,9 @@ def _blas() -> Any:
 @contextlib.contextmanager
 def blas_threads(threads: int | None) -> Iterator[None]:
     """Hold BLAS to a user's thread count. That is process-wide, so such jobs take turns."""
-    if threads is None:
-        with delaying_forks():
+    with delaying_forks():
+        if threads is None:
             yield
-        return
-    with _blas_lock, _blas().limit(limits=threads), delaying_forks():
-        yield
+            return
+        with _blas_lock, _blas().limit(limits=threads):
+            yield

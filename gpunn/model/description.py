@@ -77,7 +77,8 @@ def restore(description: Any, arrays: dict[str, Host], own: list[Own]) -> Fitted
     members = []
     for index, member in enumerate(description["members"]):
         history = {name: arrays[f"{index}.{name}"].tolist() for name in member["history"]}
-        members.append(Member(section(f"members.{index}."), history, member["epoch"]))
+        as_stored = tuple(section(f"as_stored.{index}.").values())
+        members.append(Member(section(f"members.{index}."), history, member["epoch"], as_stored))
     _require_same_parts(network, members[0].parameters, arrays.get("own_fingerprint"))
     inputs, targets, classes, loss = (
         description[k] for k in ("inputs", "targets", "classes", "loss")

@@ -19,6 +19,8 @@ class Member:
     parameters: dict[str, Host]
     history: dict[str, list[float]]
     epoch: int  # how many epochs had run when these parameters were taken
+    # If it was read from an older file: a checkpoint of that time knows its start model by these.
+    as_stored: tuple[Host, ...] = ()
 
 
 @dataclass(frozen=True)

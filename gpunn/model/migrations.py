@@ -55,8 +55,11 @@ def upgrade(description: Any, arrays: dict[str, Host], version: int) -> None:
 def _upgrade_layers_2(description: Any, arrays: dict[str, Host]) -> None:
     """A network was always a perceptron, whose first layer might have multipliers."""
     for index in range(len(description["members"])):
-        names = [name for name in arrays if re.fullmatch(rf"{index}\.{_PARAMETER_2}", name)]
-        old = {name.partition(".")[2]: np.atleast_2d(arrays.pop(name)) for name in names}
+        count = sum(name.startswith(f"{index}.weights") for name in arrays)
+        names = ["scale"] * (f"{index}.scale" in arrays)
+        names += [f"{kind}{depth}" for depth in range(count) for kind in ("weights", "bias")]
+        old = {name: np.atleast_2d(arrays.pop(f"{index}.{name}")) for name in names}
+        arrays |= {f"as_stored.{index}.{name}": array for name, array in old.items()}
         parameters = without_aids(with_layer_paths(old))
         arrays |= {f"members.{index}.{name}": array for name, array in parameters.items()}
     matrices = [parameters[f"{2 * depth}.weight"] for depth in range(len(parameters) // 2)]

@@ -120,7 +120,10 @@ def _names(code: types.CodeType) -> list[str]:
 def digest(data: Any) -> str:
     """Of the values as they were given, which no device or thread count can round."""
     if isinstance(data, Model):
-        return "".join(digest(a) for m in data.fitted.members for a in m.parameters.values())
+        # The order of a network's parameters is the same whether it was trained or loaded.
+        names, members = data.fitted.network.parameters, data.fitted.members
+        each = (own.as_stored or map(own.parameters.get, names) for own in members)
+        return "".join(digest(array) for arrays in each for array in arrays)
     if isinstance(data, GivenWeights):
         return "".join(digest(array) for layer in data.layers for array in layer)
     if data is None:

@@ -110,7 +110,7 @@ def slowly(*_):
         with jit._llvm().ffi.lib._lock:
             has_locks.set()
             time.sleep(0.3)
-        time.sleep(60)
+    time.sleep(60)
 has_locks, usual, fitted.compiled_forward = threading.Event(), fitted.compiled_forward, slowly
 threading.Thread(target=lambda: first.fitted.row_forward, daemon=True).start()
 has_locks.wait()
@@ -140,7 +140,7 @@ write_atomically({str(tmp_path / "model")!r}, b"slow")""")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"second"]
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@posix_only
 def test_a_fork_waits_for_another_threads_products():
     script = """
 import os, threading, time, numpy as np, gpunn
@@ -159,5 +159,7 @@ if not os.fork():
     os._exit(len(model.predict(X)) - 50)
 print(*events, "fork", os.wait()[1])
 """
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=60
+    )
     assert done.stdout == "product fork 0\n"
