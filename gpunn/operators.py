@@ -30,7 +30,8 @@ class Operators:
     __xor__, __invert__ = _operator("bitwise_xor"), _operator("logical_not")
     __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
     __neg__, __abs__, __matmul__ = _operator("negative"), _operator("abs"), _operator("matmul")
-    __mod__, __pos__ = _operator("remainder"), _operator("positive")
+    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", swap=True)
+    __pos__ = _operator("positive")
     __rand__, __ror__ = _operator("bitwise_and", swap=True), _operator("bitwise_or", swap=True)
     __rmatmul__ = _operator("matmul", swap=True)
 
@@ -98,7 +99,9 @@ class Composites:
         return squares / (_count(x, axis) - correction)
 
     def std(self, x: Any, **options: Any) -> Any:
-        return self.sqrt(self.var(x, **options))
+        """Where all values are equal its slope is 0, as PyTorch's is, and not NaN."""
+        variance = self.var(x, **options)
+        return self.where(variance == 0, 0.0, self.sqrt(self.where(variance == 0, 1.0, variance)))
 
     def stack(self, arrays: Sequence[Any], axis: int = 0) -> Any:
         return self.concat([self.expand_dims(x, axis=axis) for x in arrays], axis=axis)
@@ -128,5 +131,6 @@ def full_index(key: Any, ndim: int) -> list[Any]:
     return [own for item in items for own in (rest if item is ... else [item])]
 
 
-def _count(x: Any, axis: int | None) -> int:
-    return int(math.prod(x.shape) if axis is None else x.shape[axis])
+def _count(x: Any, axis: Any) -> int:
+    axes = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    return int(math.prod(x.shape[own] for own in axes))

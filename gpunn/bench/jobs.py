@@ -58,7 +58,7 @@ class TimedJob:
         parts += [f"{name}={value}" for name, value in settings.items() if name in shown]
         if swept == "width":
             parts.append(f"{self._depth()} hidden layers")
-        return ", ".join(parts).replace("'", "")
+        return " ".join(", ".join(parts).replace("'", "").split())
 
     def varied(self, swept: str, value: int) -> "TimedJob":
         if swept == "width":

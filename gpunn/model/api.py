@@ -25,6 +25,7 @@ from gpunn.model.fitted import Fitted
 from gpunn.model.importances import importances
 from gpunn.model.intervals import centre_and_doubt
 from gpunn.model.jacobian import jacobian
+from gpunn.model.layer_records import require_same_layers
 from gpunn.model.prediction import Finish, blanks, map_outputs
 from gpunn.network import metrics
 from gpunn.network.base import Layer
@@ -372,6 +373,7 @@ def load(
         layers: Those that it was trained with, if any of them is your own.
     """
     fitted = _opened(Path(path).read_bytes(), os.fspath(path), activation, layers)
+    require_same_layers(fitted.network.layers, layers)
     return Model(fitted, select(device, fallback=fallback))
 
 

@@ -59,6 +59,14 @@ def restore_layers(record: dict[str, Any], given: list[Own]) -> Sequential:
     return restored
 
 
+def require_same_layers(restored: Sequential, given: Any) -> None:
+    """The user may give all the layers, with or without the last, or only their own."""
+    layers = Sequential(given or [])
+    are_own = all(isinstance(getattr(layer, "function", layer), Own) for layer in layers)
+    if not are_own and layers not in (restored, restored[:-1]):
+        raise ModelFileError(f"You passed {layers}, but the file has {restored}. Pass those.")
+
+
 @np.errstate(all="ignore")
 def own_fingerprint(network: Network, parameters: Arrays) -> Host:
     """What the user's own parts make of some made-up rows, by which they are known again."""

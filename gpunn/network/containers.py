@@ -89,7 +89,8 @@ class Sequential(Layer):
         return iter(self.layers)
 
     def __eq__(self, other: Any) -> bool:
-        return type(other) is type(self) and vars(other) == vars(self)
+        is_alike = type(other) is type(self) and other.first == self.first
+        return is_alike and other.layers == self.layers
 
     def __hash__(self) -> int:
         return hash((self.first, self.layers))

@@ -54,6 +54,12 @@ _SLOPES: dict[str, Callable[[Array, Array, Namespace], Array]] = {
 }
 
 
+def _power_by_base(d: Array, a: Array, b: Array, y: Array, xp: Namespace) -> Array:
+    # Where b is 0 the slope is too, but 0 ** -1 would make it NaN.
+    lower = (b - 1 if b else 1) if isinstance(b, Real) else xp.where(b == 0, 1.0, b - 1)
+    return d * b * a**lower
+
+
 def _power_by_exponent(d: Array, a: Array, b: Array, y: Array, xp: Namespace) -> Array:
     return d * y * (math.log(a) if isinstance(a, Real) else xp.log(xp.where(a == 0, 1.0, a)))
 
@@ -64,14 +70,14 @@ _PAIRS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
     "subtract": (lambda d, a, b, y, xp: d, lambda d, a, b, y, xp: -d),
     "multiply": (lambda d, a, b, y, xp: d * b, lambda d, a, b, y, xp: d * a),
     "divide": (lambda d, a, b, y, xp: d / b, lambda d, a, b, y, xp: -d * y / b),
-    "pow": (lambda d, a, b, y, xp: d * b * a ** (b - 1), _power_by_exponent),
+    "pow": (_power_by_base, _power_by_exponent),
     "maximum": (
-        lambda d, a, b, y, xp: d * _share(a, b, d, xp),
-        lambda d, a, b, y, xp: d * _share(b, a, d, xp),
+        lambda d, a, b, y, xp: _to_larger(d, a, b, xp),
+        lambda d, a, b, y, xp: _to_larger(d, b, a, xp),
     ),
     "minimum": (
-        lambda d, a, b, y, xp: d * _share(b, a, d, xp),
-        lambda d, a, b, y, xp: d * _share(a, b, d, xp),
+        lambda d, a, b, y, xp: _to_larger(d, b, a, xp),
+        lambda d, a, b, y, xp: _to_larger(d, a, b, xp),
     ),
     "hypot": (lambda d, a, b, y, xp: d * a / y, lambda d, a, b, y, xp: d * b / y),
     "atan2": (
@@ -81,9 +87,12 @@ _PAIRS: dict[str, tuple[Callable[..., Array], Callable[..., Array]]] = {
 }
 
 
-def _share(a: Array, b: Array, like: Array, xp: Namespace) -> Array:
-    """1 where a is the larger, and a half in a tie, as at the start of an output that is all 0."""
-    return (xp.astype(a > b, like.dtype) + xp.astype(a >= b, like.dtype)) * 0.5
+def _to_larger(d: Array, a: Array, b: Array, xp: Namespace) -> Array:
+    """All of d where a is the larger, and half in a tie, as at the start of an output of zeros.
+
+    Multiplying by 0 would not do, since d may be infinite where a has no part in the result.
+    """
+    return xp.where(a > b, d, xp.where(a == b, 0.5 * d, 0.0))
 
 
 def _of_one(name: str) -> Rule:
@@ -157,8 +166,7 @@ def _getitem(op: Operation, place: int, d: Array, xp: Namespace) -> Array:
     items = [item for item in full_index(key, x.ndim) if item is not None]
     if not all(isinstance(item, slice | Integral) for item in items):
         raise TraceError(
-            "The derivative of indexing by an array cannot be derived. Use xp.take, "
-            "xp.take_along_axis or xp.where."
+            "The derivative of indexing by an array cannot be derived. Use xp.take or xp.where."
         )
     taken = [range(length)[item] for length, item in zip(x.shape, items)]
     taken = [own if isinstance(own, range) else range(own, own + 1) for own in taken]
@@ -182,6 +190,8 @@ def _padded(x: Array, before: int, after: int, axis: int, xp: Namespace) -> Arra
 
 def _scattered(d: Array, ids: Array, count: int, axis: int, xp: Namespace) -> Array:
     ids = xp.where(ids < 0, ids + count, ids)
+    if d.ndim == 1:
+        return sum_by_id(d[:, None], ids, count, xp)[:, 0]
     if (d.ndim, axis) == (2, 0):
         return sum_by_id(d, ids, count, xp)
     moved = xp.moveaxis(d, axis, 0)

@@ -4,6 +4,7 @@ A derivative that the user has not written is derived from the forward function.
 """
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -117,7 +118,19 @@ class OwnLayer(Own, Layer):
         return self._declared[inputs]
 
     def draw(self, inputs: int, rng: Any) -> tuple[Arrays, int]:
-        match self.source.init(inputs, rng):
+        twin = copy.copy(self.source)
+        try:
+            drawn = twin.init(inputs, rng)
+        except TypeError as error:
+            raise LayerError(f"({self}) must take init(inputs, rng), but: {error}") from error
+        before, after = (getattr(own, "__dict__", {}) for own in (self.source, twin))
+        for name in (name for name, value in after.items() if value is not before.get(name)):
+            raise LayerError(
+                f"({self}) sets self.{name} in init, but one layer serves every model and width. "
+                "Return arrays as parameters, read widths from x.shape, and set the rest in "
+                "__init__."
+            )
+        match drawn:
             case (Mapping() as parameters, width) if hasattr(width, "__index__") and width > 0:
                 return dict(parameters), int(width)
         raise LayerError(f"({self}) must return a dict of arrays and its output's width from init.")
@@ -167,7 +180,7 @@ class OwnLayer(Own, Layer):
 
 def as_layer(given: Any) -> Layer:
     if isinstance(given, Layer):
-        return given
+        return given if is_built_in(type(given)) else _as_built_in(given)
     has_pass = hasattr(given, "apply") or hasattr(given, "forward")
     if has_pass and callable(getattr(given, "init", None)) and not isinstance(given, type):
         return OwnLayer(given)
@@ -176,9 +189,26 @@ def as_layer(given: Any) -> Layer:
         advice = f"It is a class, so make one, as in {given.__name__}(...)"
     elif type(given).__module__.startswith("torch"):
         advice = "Convert PyTorch's with nn.from_torch"
+    elif isinstance(given, list | tuple):
+        advice = "Put several in nn.Sequential(...)"
     elif isinstance(given, str) or callable(given):
         advice = "If it is an activation, put it in nn.Activation(...)"
     raise InputError(f"{given!r} is not a layer. {advice}.")
+
+
+def _as_built_in(given: Layer) -> Layer:
+    """A subclass may fill a built-in layer in, but a file could not hold any other change."""
+    kinds = type(given).__mro__
+    base = next(filter(is_built_in, kinds))
+    added = (name for kind in kinds[: kinds.index(base)] for name in vars(kind))
+    for name in (name for name in added if not name.startswith("__") and hasattr(base, name)):
+        raise InputError(
+            f"{type(given).__name__} replaces {name} of gpunn's {base.__name__}. Write it as a "
+            "class of your own, with init and apply."
+        )
+    plain: Layer = object.__new__(base)
+    vars(plain).update(vars(given))
+    return plain
 
 
 def as_activation(given: Any) -> Activation | OwnActivation:

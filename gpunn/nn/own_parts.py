@@ -96,7 +96,9 @@ def _check_layer(layer: OwnLayer, leaf: Leaf) -> None:
     if not hasattr(layer.source, "backward"):
         return
     d_output = rng.normal(size=output.shape)
-    d_x, gradients = layer.source.backward(parameters, saved[1], d_output, CPU.xp)
+    with _tried(layer, "d_x, gradients = backward(parameters, x, d_output, xp)"):
+        d_x, gradients = layer.source.backward(parameters, saved[1], d_output, CPU.xp)
+        gradients = dict(gradients)
     _require_shape(layer, "backward", d_x, x.shape, "the gradient at x, and then a dict")
     for name, array in parameters.items():
         if (

@@ -131,6 +131,8 @@ def adjust(
         if not (is_array or (isinstance(number, Real) and 0 <= float(number) < math.inf)):
             raise InputError(f"{name} must be a number, 0 or more, not {number!r}.")
     _require_gradients(parameters, gradients)
+    if not isinstance(state, Mapping | None):
+        raise InputError("state must be None, or the second thing that adjust returned.")
     if not gradients:
         return dict(parameters), state or {}
     named = {f"the gradient of {name}": gradient for name, gradient in gradients.items()}
@@ -141,27 +143,23 @@ def adjust(
         value = float(value) if isinstance(value, Real) else value
         return xp.asarray(value, dtype=first.dtype, device=device(first))
 
-    zeros = {
-        moment: xp.zeros_like(parameters[name])
-        for name in (gradients if state is None else ())
-        for moment in moment_names(name, optimizer)
-    }
-    variables = {"step": scalar(0), **zeros, **(state or {}), **parameters}
-    step, rate = variables["step"] + 1, scalar(learning_rate)
+    variables, rate = {**(state or {}), **parameters}, scalar(learning_rate)
     has_decay = not isinstance(weight_decay, Real) or weight_decay > 0
     decay = scalar(weight_decay) * rate if has_decay else None
     for name, gradient in gradients.items():
-        if any(moment not in variables for moment in moment_names(name, optimizer)):
-            raise InputError(
-                f"state has no moments for {name!r}, so it is from another network or optimizer. "
-                "Pass state=None to start afresh."
-            )
+        # Each parameter counts its own steps, since it may have been frozen until now.
+        counter, moments = f"{name}.step", moment_names(name, optimizer)
+        if counter not in variables:
+            variables |= dict.fromkeys(moments, xp.zeros_like(parameters[name]))
+        elif any(moment not in variables for moment in moments):
+            raise InputError("state is from another optimizer. Pass state=None to start afresh.")
+        step = variables[counter] = variables[counter] + 1 if counter in variables else scalar(1)
         gradient = xp.astype(gradient, parameters[name].dtype, copy=False)
         variables |= adjusted(
             name, variables, gradient, optimizer, step=step, rate=rate, decay=decay, xp=xp
         )
     moved = {name: variables.pop(name) for name in parameters}
-    return moved, variables | {"step": step}
+    return moved, variables
 
 
 def _require_gradients(parameters: Any, gradients: Any) -> None:

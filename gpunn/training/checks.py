@@ -74,7 +74,8 @@ def weights(name: str, value: Any) -> GivenWeights:
     if isinstance(value, Mapping):
         raise InputError(
             f"{name} is a dict, such as a state_dict, but must be a list of (W, b) pairs with W of "
-            "shape (inputs, outputs). From PyTorch, pass (layer.weight.T, layer.bias) for each."
+            "shape (inputs, outputs). From PyTorch, pass (layer.weight.T, layer.bias) for each. "
+            "To go on from a gpunn model, pass start=model."
         )
     if isinstance(value, Model):
         raise InputError(f"{name} is a whole model. Pass it as start=model.")

@@ -11,6 +11,7 @@ from gpunn.network import losses
 from gpunn.network.containers import Sequential
 from gpunn.network.layers import Dense
 from gpunn.network.losses import Loss
+from gpunn.network.network import own_parts
 from gpunn.network.own import Own, OwnLoss
 from gpunn.network.schedules import Cosine, Cyclic
 from gpunn.nn.own_parts import link_of
@@ -104,9 +105,8 @@ def _inherited(model: Fitted, chosen: Values) -> Values:
         fixed["layers"] = Sequential(*network.layers[:-1])
     for name, value in fixed.items():
         if _outline(chosen.get(name, value)) != _outline(value):
-            raise InputError(
-                f"{name} is {chosen[name]}, but the start model's is {value}. Drop it."
-            )
+            theirs = "has other settings" if f"{chosen[name]}" == f"{value}" else f"is {value}"
+            raise InputError(f"{name} is {chosen[name]}, but the start model's {theirs}. Drop it.")
     if "weights" in chosen or not (model.loss or "loss" in chosen):
         raise InputError("With start, pass no weights; and if its loss was your own, pass that.")
     return {"members": 1, "loss": model.loss, "dtype": model.encoding.dtype} | fixed
@@ -116,7 +116,9 @@ def _outline(value: Any) -> Any:
     """Equal for settings that are alike, even if they are the user's own objects."""
     if isinstance(value, Own):
         return repr(value), repr(getattr(value.source, "__dict__", None))
-    return repr(value) if isinstance(value, Sequential) else value
+    if isinstance(value, Sequential):
+        return repr(value), [_outline(part) for part in own_parts(value)]
+    return value
 
 
 def _refuse_beside_layers(given: Config) -> None:

@@ -130,3 +130,15 @@ def test_a_models_forward_is_differentiable_and_agrees_with_its_jacobian():
     np.testing.assert_allclose(output.detach(), model.predict(X), rtol=1e-7)
     (slopes,) = torch.autograd.grad(output[:, 0].sum(), x)
     np.testing.assert_allclose(slopes, model.jacobian(X)[:, 0], rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, v, xp: v * xp.sqrt(xp.clip(x - 1, 0.0, None)),
+        lambda x, v, xp: v * x / (xp.std(x, axis=1, keepdims=True) + 1e-2),
+        lambda x, v, xp: v * (x**0 + x ** xp.arange(4, dtype=x.dtype)),
+    ],
+)
+def test_a_gradient_is_finite_at_the_edges_where_pytorchs_is(formula):
+    assert_matches_autograd(Formula(formula), x=np.array([[0.0, 0, 0, 0], [-1, 0, 4, 2]]))

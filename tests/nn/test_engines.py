@@ -72,3 +72,35 @@ def test_every_way_of_predicting(layers, tmp_path):
         many = model.predict(np.tile(X, (40, 1)))[-len(X) :]
     for found in exported, one_by_one, many, model.predict(X), model.forward(X):
         np.testing.assert_allclose(found, expected, atol=1e-9)
+
+
+class Formula:
+    def __init__(self, formula):
+        self.formula = formula
+
+    def init(self, inputs, rng):
+        return {"w": rng.normal(size=(inputs, inputs)), "v": rng.normal(size=inputs)}, inputs
+
+    def apply(self, parameters, x, xp):
+        return self.formula(x, parameters["w"], parameters["v"], xp)
+
+
+@pytest.mark.parametrize("width", [3, 21])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, w, v, xp: xp.sum(x > 0, axis=1, keepdims=True) * x,
+        lambda x, w, v, xp: xp.concat([xp.ones((x.shape[0], 1), dtype=x.dtype), x[:, 1:]], axis=1),
+        lambda x, w, v, xp: x / xp.arange(1, x.shape[1] + 1) + 2.0 % (1 + x * x),
+        lambda x, w, v, xp: x * xp.sum(w, axis=1) + x * (w @ v) + x * w[:, 0],
+        lambda x, w, v, xp: x * xp.take(v, xp.astype(x[:, 0] > 0, xp.int32), axis=0)[:, None],
+        lambda x, w, v, xp: x / (xp.std(x, axis=1, keepdims=True) + 0.1),
+    ],
+)
+def test_listed_operations_are_compiled_and_exported(formula, width, tmp_path):
+    (X, y), options = rows_with_ids(), SHORT | {"dtype": "float64"}
+    options["layers"] = [nn.Dense(width), Formula(formula)]
+    assert_engines_agree(X, y, **options)
+    (model := gpunn.train(X, y, **options)).to_onnx(tmp_path / "model.onnx")
+    (exported,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"X": X})
+    np.testing.assert_allclose(exported, model.predict(X), atol=1e-9)

@@ -23,6 +23,18 @@ def own(**methods):
     return SimpleNamespace(**{"init": Gate().init, "apply": Gate().apply} | methods)
 
 
+class Remembering(Gate):
+    def init(self, inputs, rng):
+        self.inputs = inputs
+        return super().init(inputs, rng)
+
+
+class Halved(nn.Residual):
+    def forward(self, *arguments):
+        output, saved = super().forward(*arguments)
+        return output / 2, saved
+
+
 def gate_backward(parameters, x, d_output, xp):
     gate = xp.tanh(x @ parameters["weight"])
     d_product = d_output * x * (1 - gate * gate)
@@ -66,9 +78,15 @@ CASES = {
     "'0.bias' has shape": lambda: nn.adjust(PARAMETERS, {"0.bias": X}),
     "Did you mean 'adam'": lambda: nn.adjust(PARAMETERS, GRADIENTS, optimizer="AdamW"),
     "learning_rate must be": lambda: nn.adjust(PARAMETERS, GRADIENTS, learning_rate=-1),
-    "another network or optimizer": lambda: nn.adjust(
+    "from another optimizer": lambda: nn.adjust(
         PARAMETERS, GRADIENTS, nn.adjust(PARAMETERS, GRADIENTS, optimizer="sgd")[1]
     ),
+    "state must be None": lambda: nn.adjust(PARAMETERS, GRADIENTS, (PARAMETERS, {})),
+    r"in nn\.Sequential": lambda: nn.init([nn.Dense(2)], X),
+    r"Layer 0 \(Remembering\) sets self\.inputs in init": begin(Remembering()),
+    "Halved replaces forward of gpunn's Residual": begin(Halved(nn.Dense(4))),
+    r"must take init\(inputs, rng\)": begin(own(init=lambda inputs: ({}, inputs))),
+    "d_x, gradients = backward": begin(own(backward=lambda p, x, d, xp: d)),
     "Dense takes only its own width": lambda: nn.Dense(4, 5),
     "Dense's width must be a whole number": lambda: nn.Dense(0),
     "Use one of: glorot": lambda: nn.Dense(2, init="xavier"),

@@ -165,3 +165,14 @@ def test_under_jit_a_bad_id_gives_its_row_nan():
     x = jax.numpy.asarray([[0.0], [3.0], [1.5], [2.0]])
     output = jax.jit(lambda p, x: nn.feedforward(layer, p, x)[0])(nn.init(layer, x), x)
     assert np.isnan(output).all(axis=1).tolist() == [False, True, True, False]
+
+
+def test_a_layer_that_was_frozen_starts_as_if_it_were_new():
+    parameters = nn.init(CLASSIC, X)
+    gradients = {name: np.ones_like(array) for name, array in parameters.items()}
+    moved, state = parameters, None
+    for _ in range(3):
+        moved, state = nn.adjust(moved, {"2.bias": gradients["2.bias"]}, state)
+    moved, _ = nn.adjust(moved, gradients, state)
+    np.testing.assert_allclose(moved["0.weight"], parameters["0.weight"] - 0.001)
+    np.testing.assert_allclose(moved["2.bias"], -0.004)

@@ -191,3 +191,21 @@ def test_forward_is_predict_in_the_library_of_its_rows(task, lib):
 def test_forward_names_a_column_that_is_no_number():
     with pytest.raises(gpunn.InputError, match="'colour' is a category"):
         gpunn.train(mixed()[0][["size", "colour"]], mixed()[1], epochs=1).forward(np.ones((1, 2)))
+
+
+def test_a_subclass_that_only_fills_a_layer_in_is_that_layer(tmp_path):
+    class Block(nn.Residual):
+        def __init__(self, width):
+            super().__init__(nn.Dense(width), nn.Activation("tanh"))
+
+    model = gpunn.train(X, y, layers=[nn.Dense(4), Block(4)], dropout=0.1, epochs=2)
+    model.save(tmp_path / "model")
+    np.testing.assert_array_equal(gpunn.load(tmp_path / "model").predict(X), model.predict(X))
+
+
+def test_layers_that_differ_from_a_models_are_refused(model, tmp_path):
+    model.save(tmp_path / "model")
+    with pytest.raises(gpunn.ModelFileError, match="but the file has"):
+        gpunn.load(tmp_path / "model", layers=[nn.Embedding([5, 3], 9), *EVERY_LAYER[1:]])
+    with pytest.raises(gpunn.InputError, match="has other settings"):
+        gpunn.train(X, y, start=model, layers=[*EVERY_LAYER[:-2], GLU(8), EVERY_LAYER[-1]])

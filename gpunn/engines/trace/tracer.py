@@ -68,9 +68,11 @@ class Tracer(Composites):
         kind = x.node.kind if dtype is None else self._kind(dtype)
         return Traced(self, self._constant(fill_value, kind, x.node.shape), x.axes)
 
-    def arange(self, stop: int, *, dtype: Any = int64, device: Any = None) -> Traced:
-        numbers = self._record("column_number", (), (1, stop), "uint").showing((1,))
-        return self.astype(numbers, dtype)
+    def arange(self, *bounds: int, dtype: Any = int64, device: Any = None) -> Any:
+        wanted = range(*bounds)
+        places = self._record("column_number", (), (1, len(wanted)), "uint").showing((1,))
+        numbers = self.astype(places, dtype)
+        return numbers if wanted == range(len(wanted)) else wanted.start + wanted.step * numbers
 
     def astype(self, x: Traced, dtype: Any, copy: Any = True) -> Traced:
         converted = Traced(self, self._node(x, self._kind(dtype)), x.axes)
@@ -177,7 +179,9 @@ class Tracer(Composites):
     def max(self, x: Traced, axis: int | None = None, keepdims: Any = False) -> Traced:
         return self._reduced("max", x, axis, keepdims)
 
-    def take(self, x: Traced, indices: Traced, axis: int | None = None) -> Traced:
+    def take(self, x: Traced, indices: Traced, axis: int | None = None) -> Any:
+        if x.ndim == 1:
+            return self.take(x[:, None], indices, axis=0)[:, 0]
         if (x.ndim, axis) != (2, 0) or getattr(indices, "axes", None) != (0,):
             raise TraceError("xp.take can be compiled only with axis=0, and an index for each row.")
         indices = self.where(indices < 0, indices + x.shape[0], indices)
@@ -191,6 +195,7 @@ class Tracer(Composites):
     # Elementwise work. Most is spelled with a few operations, so that back ends need know no more.
 
     def where(self, condition: Traced, a: Any, b: Any) -> Traced:
+        condition, a, b = self._aligned(condition, a, b)
         kind = _common_kind(a, b)
         args = (self._node(condition, "bool"), self._node(a, kind), self._node(b, kind))
         node = self.graph.add("where", args, _broadcast(args), kind)
@@ -231,6 +236,7 @@ class Tracer(Composites):
         return self._elementwise("pow", x, exponent)
 
     def _elementwise(self, op: str, *operands: Any) -> Traced:
+        operands = self._aligned(*operands)
         kind = "float" if op in _FLOAT_OPS else _common_kind(*operands)
         if kind == ("float" if op in _BIT_OPS else "bool"):
             raise TraceError(f"xp.{op} cannot be compiled for {self.dtypes[kind]} arrays.")
@@ -238,6 +244,16 @@ class Tracer(Composites):
         node = self.graph.add(op, args, _broadcast(args), "bool" if op in COMPARISONS else kind)
         whole = _common_whole(*operands) if op in _KEEP_WHOLE else None
         return Traced(self, node, _common_axes(*operands), whole)
+
+    def _aligned(self, *operands: Any) -> tuple[Any, ...]:
+        """A vector that lies down a column is turned, if it meets columns, as broadcasting asks."""
+        arrays = [x for x in operands if isinstance(x, Traced)]
+        if not any(x.axes == MATRIX or x.node.shape[1] > 1 for x in arrays):
+            return operands
+        return tuple(
+            self.reshape(x, (1, -1)).showing((1,)) if getattr(x, "axes", ()) == (0,) else x
+            for x in operands
+        )
 
     def _reduced(self, name: str, x: Traced, axis: int | None, keepdims: Any) -> Traced:
         reduced = x.axes if axis is None else (x.axes[axis],)
@@ -271,7 +287,7 @@ class Tracer(Composites):
             return self._constant(value, kind, SCALAR)
         node = value.node
         if node.op == "transpose":
-            node = self._transposed_product(node.args[0])
+            node = self._transposed(node.args[0])
         if node.kind == "sparse":
             raise TraceError(_SPARSE_USE)
         if node.kind == kind:
@@ -282,7 +298,11 @@ class Tracer(Composites):
             raise TraceError("A cast from float to uint32 cannot be compiled.")
         return self.graph.add("cast", (node,), node.shape, kind)
 
-    def _transposed_product(self, node: Node) -> Node:
+    def _transposed(self, node: Node) -> Node:
+        if 1 in node.shape and node.kind == "float":  # a product with 1 turns a vector
+            one, is_row = self._constant(1, "float", SCALAR), node.shape[0] == 1
+            args = (node, one) if is_row else (one, node)
+            return self.graph.add("matmul", args, node.shape[::-1], "float", (is_row, not is_row))
         if node.op != "matmul" or node.args[0].kind == "sparse":
             raise TraceError("A transpose can be compiled only as one side of a matrix product.")
         flags = not node.detail[1], not node.detail[0]
@@ -323,11 +343,6 @@ def _common_whole(*operands: Any) -> Any:
 def _common_axes(*operands: Any) -> Axes:
     arrays = [x for x in operands if isinstance(x, Traced)]
     by_row = [x for x in arrays if x.axes == (0,) and x.shape[0] > 1]
-    if by_row and any(x.axes == MATRIX or x.node.shape[1] > 1 for x in arrays):
-        raise TraceError(
-            "A vector with a value for each row meets columns, and would broadcast along the wrong "
-            "axis. Make it a column first, as v[:, None] does."
-        )
     return max((x.axes for x in by_row + arrays), key=len, default=())
 
 

@@ -25,6 +25,7 @@ def build(fitted: Fitted) -> Any:
     xp = Graph([*samples, *names])
     inputs = [Tensor(xp, name, sample) for name, sample in samples.items()]
     x = encoded(fitted.encoding, inputs, xp)
+    xp.rows = x[:, 0]
     if embedding := fitted.network.embedding:
         # A graph has no way to raise an error, but a look-up beyond a table's end is one.
         bad_ids = xp.sum(xp.astype(embedding.bad_ids(x, xp), xp.int64), axis=1)

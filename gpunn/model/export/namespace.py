@@ -89,6 +89,7 @@ class Graph(Composites):
         self.xp, self._prefix = self, "_" * (1 + max(len(n) - len(n.lstrip("_")) for n in taken))
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
+        self.rows: Any = None  # any vector with a value for each row
 
     def node(self, operator: str, operands: Sequence[Any], sample: Any, **attributes: Any) -> Any:
         if not any(isinstance(x, Tensor) for x in operands):  # work on parameters alone is done now
@@ -103,7 +104,7 @@ class Graph(Composites):
         if name in _OPERATORS or name in _SINGLE:
             return partial(self._elementwise, name)
         if name in ("zeros", "ones", "full", "eye"):
-            return getattr(reference, name)  # type: ignore[no-any-return]
+            return partial(self._made, name)
         raise TraceError(
             f"xp.{name} cannot be exported to ONNX. Write it with the operations that "
             "docs/extending.md lists."
@@ -207,7 +208,14 @@ class Graph(Composites):
             return self._elementwise(name, *numbers).astype(bool)
         return self.node(_OPERATORS[name], [self.astype(x, dtype) for x in operands], sample)
 
+    def _made(self, name: str, shape: Any, *arguments: Any, **options: Any) -> Any:
+        if not (isinstance(shape, Sequence) and shape[0] is None):
+            return getattr(reference, name)(shape, *arguments, **options)
+        row = getattr(reference, name)((1, *shape[1:]), *arguments, **options)
+        return self.take(row, self.zeros_like(self.rows, dtype=self.int64), axis=0)
+
     def _reduced(self, name: str, x: Any, axis: int | None, keepdims: Any) -> Any:
+        x = self.astype(x, self.int64) if x.dtype == bool else x  # ONNX reduces only numbers
         sample = getattr(np, name)(*_samples(x), axis=axis, keepdims=keepdims)
         if not isinstance(x, Tensor):
             return sample
