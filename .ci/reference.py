@@ -93,6 +93,8 @@ sections = [
     table(members_of(Comparison)),
     "## gpunn.nn",
     *(entry(*item) for item in nn_functions.items()),
+    entry("nn.Learner", learner := in_nn.pop("nn.Learner")),
+    table({name: getattr(learner, name) for name in members_of(learner)}),
     "### Layers",
     table(in_nn),
     "## Activations, losses, optimizers and schedules",

@@ -38,6 +38,10 @@ class DivergenceError(GpunnError, ValueError):
     is_finite = False  # whether the numbers still were
 
 
+class BatchError(InputError, DivergenceError):
+    """A batch holds a value that a learner cannot take, and that would make its loss NaN."""
+
+
 class RankError(GpunnError, RuntimeError):
     """Another MPI rank failed, so this one stops too."""
 

@@ -7,6 +7,11 @@ Array: TypeAlias = Any
 Namespace: TypeAlias = Any
 Arrays: TypeAlias = dict[str, Array]
 
+# After a parameter's name: a sum that is 0 in just those of its rows that a batch did not look up.
+# `adjust` must leave those rows as they are, so an engine may skip them.
+USES = ".uses"
+SQUARED_NORM = "squared_norm"  # of all the parameters' sums; an engine adds it if a job asks
+
 
 class Rows(NamedTuple):
     """A batch, or one shard of it. Every array is 2-D."""

@@ -1,7 +1,9 @@
-"""Choosing an option's value by its name, with a hint when the name is wrong."""
+"""Checks of options' values. Each takes the option's name too, and returns the value to use."""
 
 import difflib
+import math
 from collections.abc import Callable, Collection, Mapping
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 from gpunn.errors import InputError
@@ -57,3 +59,28 @@ def named(table: Mapping[str, Any], protocol: type) -> Check:
         return value
 
     return check
+
+
+def satisfying(wanted: str, is_valid: Callable[[Any], Any], convert: Any = None) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if not is_valid(value):
+            raise InputError(f"{name} must be {wanted}, not {value!r}.")
+        return convert(value) if convert else value
+
+    return check
+
+
+def whole(least: int) -> Check:
+    def is_valid(value: Any) -> bool:
+        return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
+
+    return satisfying(f"a whole number, {least} or more", is_valid, int)
+
+
+def real(wanted: str, is_valid: Callable[[Any], bool]) -> Check:
+    return satisfying(
+        wanted, lambda v: isinstance(v, Real) and math.isfinite(v) and is_valid(v), float
+    )
+
+
+flag = satisfying("True or False", lambda value: value in (True, False), bool)

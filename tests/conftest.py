@@ -9,7 +9,7 @@ import gpunn
 from tests.cuda import emulator
 from tests.libraries import lib  # noqa: F401 (a fixture)
 
-WITH_GPU_TESTS = {"test_on_cuda.py", "test_gradients.py", "test_steps.py"}
+WITH_GPU_TESTS = {"test_on_cuda.py", "test_gradients.py", "test_steps.py", "test_learner.py"}
 
 if importlib.util.find_spec("hypothesis"):  # a GPU machine may have little but pytest
     from hypothesis import HealthCheck, settings

@@ -114,3 +114,13 @@ def test_mistakes_are_refused(mistake):
 def test_a_job_that_learns_is_timed_without_a_warning():
     comparison = gpunn.compare_devices(sizes=(20, 64, 3), rows=2000, epochs=20, repeats=1)
     assert "yes" in str(comparison)
+
+
+@pytest.mark.parametrize("workload", ["control", "residual", "field", "ratings"])
+def test_a_learners_steps_are_timed_on_each_engine(workload, monkeypatch):
+    monkeypatch.setattr("gpunn.bench.loops._BATCHES", 3)
+    options = {"sizes": (4, 8, 2), "sweep": {"batch_size": [9]}, "epochs": 2, "repeats": 1}
+    timings = gpunn.compare_devices(workload=workload, devices=["cpu"], **options).timings
+    assert [(t.engine, t.agrees) for t in timings] == [("compiled", True), ("eager", True)]
+    with pytest.raises(gpunn.InputError, match="but not recipe"):
+        gpunn.compare_devices(workload=workload, recipe="plain")

@@ -56,6 +56,14 @@ def test_example_scripts(script, run):
     assert float(run(sys.executable, f"examples/{script}").split()[-1]) >= 0.85
 
 
+@pytest.mark.parametrize(
+    ("script", "least", "most"),
+    [("cartpole", 450, 500), ("image", 35, 60), ("ratings", 0.29, 0.32)],
+)
+def test_examples_with_loops_of_their_own(script, least, most, run):
+    assert least <= float(run(sys.executable, f"examples/{script}.py").split()[-1]) <= most
+
+
 @pytest.mark.parametrize("library", ["numpy", "array_api_strict", "torch", "jax"])
 def test_the_three_steps_example_in_each_library(library, run):
     needed(library)

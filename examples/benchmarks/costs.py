@@ -306,7 +306,7 @@ def write_csv(path):
 
 MEASUREMENTS = (
     *(large_csv, reading, mapped, starting, sharing, predicting),
-    *(between_epochs, partial_fits, growing, members, many_fits),
+    *(between_epochs, growing, members, many_fits),
     *(one_row, sparse_text, large_frames),
 )
 

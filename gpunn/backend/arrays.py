@@ -18,6 +18,10 @@ def is_sparse(array: Any) -> bool:
     return is_instance(array, "scipy.sparse", "sparray", "spmatrix")
 
 
+def as_dense(array: Any) -> Any:
+    return array.toarray() if is_sparse(array) else array
+
+
 def _is_foreign(array: Any) -> bool:
     """An array of some library other than NumPy and CuPy."""
     if isinstance(array, np.ndarray | np.generic) or device_of(array) != CPU:

@@ -51,6 +51,11 @@ def select(device: Any, *, fallback: bool = False, worth_a_gpu: bool = True) -> 
         ) from None
 
 
+def beside_rows(device: Any, home: Device) -> Any:
+    """A request for any GPU, or for none in particular, means the one that the rows are on."""
+    return str(home) if device in ("auto", "cuda") and home != CPU else device
+
+
 def environment_flag(name: str, *, default: bool) -> bool:
     value = os.environ.get(name, "").strip().lower()
     if value not in ("", *_YES, *_NO):

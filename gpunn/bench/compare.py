@@ -6,37 +6,34 @@ import math
 import platform
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from gpunn.backend.arrays import adopt
-from gpunn.backend.device import Host, cupy, to_host
+from gpunn.backend.device import cupy
 from gpunn.backend.selection import available_devices, device_name, diagnose, require
-from gpunn.bench.jobs import TimedJob, read_sweep, rows_of
+from gpunn.bench.jobs import Outcome, TimedJob, read_sweep
+from gpunn.bench.loops import LOOPS, Loop
 from gpunn.bench.report import Comparison
 from gpunn.bench.results import Timing
+from gpunn.bench.workloads import WORKLOADS
 from gpunn.engines.threads import default_threads
 from gpunn.errors import (
     CompileError,
     DeviceUnavailableError,
-    GpunnWarning,
     InputError,
     OutOfMemoryError,
 )
-from gpunn.model import Model
-from gpunn.tables.intake import as_table
-from gpunn.training.api import train
+from gpunn.options import one_of
 
 T = TypeVar("T")
+Job: TypeAlias = TimedJob | Loop
 
 # Rounding compounds over a long run, so predictions may differ by this share of what it learned.
 _AGREEMENT = 0.2
 _LOSS_ROUNDING = 1e-4  # of the first epoch's
-_COMPARED_ROWS = 1000
 _SETTLE_SECONDS = 0.15  # BLAS's threads spin for a while after the previous contender
 
 
@@ -54,11 +51,12 @@ def compare_devices(
     machine: str | None = None,
     **options: Any,
 ) -> Comparison:
-    """Time whole `train` calls of one job on each device and engine.
+    """Time one job on each device and engine: whole `train` calls, or a `Learner`'s steps.
 
     Args:
         X, y: Your own data. Without them, a built-in workload is timed.
-        workload: "classic", "tabular", "digits" or "wide".
+        workload: "classic", "tabular", "digits" or "wide"; or for a `Learner`, "control", "critic",
+            "residual", "field" or "ratings".
         sizes: Layer widths, from the inputs to the classes, or to 1 for a number.
         rows: In place of the workload's.
         devices: By default, the CPU and every GPU. One that cannot be used is a row that says why.
@@ -78,14 +76,14 @@ def compare_devices(
     if (X is None) != (y is None) or (X is not None and (sizes or rows)):
         raise InputError("Pass both X and y, or else a workload with any sizes and rows.")
     swept, values = read_sweep(sweep)
-    job = TimedJob.made_up(workload, sizes, rows, options) if X is None else TimedJob(X, y, options)
+    job = _made_up(workload, sizes, rows, options) if X is None else TimedJob(X, y, options)
     names = list(map(device_name, devices or diagnose()))
     name, facts = job.name(swept), describe_machine(options.get("threads"))
     for device in (device for device in names if device.startswith("torch:")):
         with contextlib.suppress(DeviceUnavailableError):
             facts[device] = require(device).product_name()
     machine = machine or facts.get("cuda:0", facts["cpu"])
-    variants: dict[Any, TimedJob]
+    variants: dict[Any, Job]
     variants = {value: job.varied(swept, value) for value in values} if swept else {None: job}
     timings = []
     for value, variant in variants.items():
@@ -96,6 +94,12 @@ def compare_devices(
         ]
         timings += _timed(contenders, variant, repeats)
     return Comparison(name, swept, timings, {machine: facts})
+
+
+def _made_up(name: str, sizes: Any, rows: int | None, options: dict[str, Any]) -> Job:
+    if one_of([*WORKLOADS, *LOOPS])("workload", name) in WORKLOADS:
+        return TimedJob.made_up(name, sizes, rows, options)
+    return LOOPS[name].with_options(sizes, options | ({"rows": rows} if rows else {}))
 
 
 def time_calls(call: Callable[[], T], repeats: int) -> tuple[float, list[float], T]:
@@ -125,56 +129,36 @@ def describe_machine(threads: int | None = None) -> dict[str, str]:
     return facts
 
 
-def _timed(contenders: list[Timing], job: TimedJob, repeats: int) -> list[Timing]:
+def _timed(contenders: list[Timing], job: Job, repeats: int) -> list[Timing]:
     """Time each contender, and then hold its predictions against those of the first that ran."""
-    options, timings, models = {"progress": False} | job.options, [], {}
+    timings, outcomes = [], {}
     for index, timing in enumerate(contenders):
-
-        def call(timing: Timing = timing) -> Model:
-            device = require(timing.device)  # never a CPU time under a GPU's name
-            model = train(job.X, job.y, device=str(device), engine=timing.engine, **options)
-            device.synchronise()
-            return model
-
         try:
-            first, warm, model = time_calls(call, repeats)
+            device = require(timing.device)  # never a CPU time under a GPU's name
+            first, warm, outcome = time_calls(job.contender(device, timing.engine), repeats)
         except (DeviceUnavailableError, CompileError, OutOfMemoryError) as error:
             timings.append(replace(timing, problem=str(error)))
             continue
-        models[index], loss = model, model.history["loss"][-1]
+        outcomes[index] = outcome
         fastest, slowest = (min(warm), max(warm)) if repeats > 1 else (None, None)
-        seconds = first, statistics.median(warm), fastest, slowest
-        timings.append(
-            Timing(model.device, model.engine, timing.value, *seconds, loss, machine=timing.machine)
-        )
-    for index, agrees in zip(models, _agreement(list(models.values()), job)):
+        figures = first, statistics.median(warm), fastest, slowest, outcome.losses[-1]
+        place = outcome.device, outcome.engine, timing.value
+        timings.append(Timing(*place, *figures, machine=timing.machine))
+    for index, agrees in zip(outcomes, _agreement(list(outcomes.values()), job)):
         timings[index] = replace(timings[index], agrees=agrees)
     return timings
 
 
-def _agreement(models: list[Model], job: TimedJob) -> list[bool | None]:
-    """Differences are measured against how far training moved the first model's predictions."""
-    if len(models) < 2:
-        return [None] * len(models)
-    rows = as_table(job.X).shape[0]
-    sample = rows_of(job.X, slice(0, rows, rows // _COMPARED_ROWS + 1))
-
-    def predicted(model: Model) -> Host:
-        predict = model.predict if model.task == "regression" else model.predict_proba
-        return to_host(adopt(predict(sample))).astype(np.float64)
-
-    standstill: dict[str, Any]
-    standstill = {"epochs": 1, "learning_rate": 1e-30, "callback": None, "progress": False}
-    standstill |= {"device": models[0].device, "engine": models[0].engine}
-    if not job.options.get("start"):
-        standstill["recipe"] = models[0].recipe
-    with warnings.catch_warnings(action="ignore", category=GpunnWarning):  # it learns nothing
-        untrained = predicted(train(job.X, job.y, **job.options | standstill))
-    each = list(map(predicted, models))
+def _agreement(outcomes: list[Outcome], job: Job) -> list[bool | None]:
+    """Differences are measured against how far training moved the first one's predictions."""
+    if len(outcomes) < 2:
+        return [None] * len(outcomes)
+    untrained = job.untrained_predictions(outcomes[0])
+    each = [outcome.predict().astype(np.float64) for outcome in outcomes]
     allowed = _AGREEMENT * np.linalg.norm(each[0] - untrained) + 1e-6 * np.linalg.norm(each[0])
     # Once a job has converged, all predictions are near each other, and only the loss tells.
-    losses = [min(model.history["loss"]) for model in models]
-    rounding = _LOSS_ROUNDING * abs(models[0].history["loss"][0])
+    losses = [min(outcome.losses) for outcome in outcomes]
+    rounding = _LOSS_ROUNDING * abs(outcomes[0].losses[0])
     return [
         bool(np.linalg.norm(own - each[0]) <= allowed)
         and math.isclose(loss, losses[0], rel_tol=_AGREEMENT, abs_tol=rounding)

@@ -1,22 +1,35 @@
 """What is timed: the data and options of one job, and its variants in a sweep."""
 
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpunn.backend.arrays import is_sparse
+from gpunn.backend.arrays import adopt, is_sparse
+from gpunn.backend.device import Device, Host, to_host
 from gpunn.bench.workloads import WORKLOADS, Workload
-from gpunn.errors import InputError
-from gpunn.options import one_of
+from gpunn.errors import GpunnWarning, InputError
+from gpunn.options import whole
 from gpunn.tables.intake import as_array_or_frame, as_table, take_rows
-from gpunn.training import checks
+from gpunn.training.api import train
 from gpunn.training.config import OPTIONS, Config
 from gpunn.training.fingerprint import digest, settings_of
 from gpunn.training.recipes import RECIPES
 
+_COMPARED_ROWS = 1000
 _SWEPT = "width", "batch_size", "rows", "threads", "members"
+
+
+class Outcome(NamedTuple):
+    """What a timed call made."""
+
+    device: str
+    engine: str
+    losses: list[float]  # as it went along
+    predict: Callable[[], Host]  # some of the job's rows
+    recipe: str = ""
 
 
 @dataclass(frozen=True)
@@ -30,11 +43,11 @@ class TimedJob:
     def made_up(
         cls, name: str, sizes: Sequence[int] | None, rows: int | None, options: dict[str, Any]
     ) -> "TimedJob":
-        workload = WORKLOADS[one_of(WORKLOADS)("workload", name)]
+        workload = WORKLOADS[name]
         workload = replace(
             workload,
             sizes=tuple(workload.sizes if sizes is None else sizes),
-            rows=workload.rows if rows is None else checks.whole(2)("rows", rows),
+            rows=workload.rows if rows is None else whole(2)("rows", rows),
         )
         return cls(*workload.data(), workload.options | options, workload)
 
@@ -78,6 +91,33 @@ class TimedJob:
         }
         return TimedJob(rows_of(self.X, chosen), rows_of(self.y, chosen), self.options | by_row)
 
+    def contender(self, device: Device, engine: str) -> Callable[[], Outcome]:
+        def call() -> Outcome:
+            outcome = self._trained({"device": str(device), "engine": engine})
+            device.synchronise()
+            return outcome
+
+        return call
+
+    def untrained_predictions(self, like: Outcome) -> Host:
+        standstill: dict[str, Any] = {"epochs": 1, "learning_rate": 1e-30, "callback": None}
+        standstill |= {"device": like.device, "engine": like.engine, "progress": False}
+        if not self.options.get("start"):
+            standstill["recipe"] = like.recipe
+        with warnings.catch_warnings(action="ignore", category=GpunnWarning):  # it learns nothing
+            return self._trained(standstill).predict()
+
+    def _trained(self, changes: dict[str, Any]) -> Outcome:
+        model = train(self.X, self.y, **{"progress": False} | self.options | changes)
+
+        def predict() -> Host:
+            rows = as_table(self.X).shape[0]
+            sample = rows_of(self.X, slice(0, rows, rows // _COMPARED_ROWS + 1))
+            method = model.predict if model.task == "regression" else model.predict_proba
+            return to_host(adopt(method(sample)))
+
+        return Outcome(model.device, model.engine, model.history["loss"], predict, model.recipe)
+
     def _depth(self) -> int:
         settings = Config.given(self.options)
         usual = RECIPES.get(settings.recipe, RECIPES["tabular"])("classification", 1)
@@ -92,7 +132,7 @@ def read_sweep(sweep: Mapping[str, Sequence[int]] | None) -> tuple[str | None, l
     (name, values), *others = sweep.items()
     if others or name not in _SWEPT or not len(values):
         raise InputError(f"A sweep is some values for one of: {', '.join(_SWEPT)}.")
-    return name, [checks.whole(1)(f"Each {name} of a sweep", value) for value in values]
+    return name, [whole(1)(f"Each {name} of a sweep", value) for value in values]
 
 
 def rows_of(data: Any, rows: Any) -> Any:

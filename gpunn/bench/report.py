@@ -115,7 +115,7 @@ class Comparison(Results):
         names = list(map(self._label, timings))
         axes.barh(names, [t.median for t in timings], xerr=_spread(timings), label="warm median")
         axes.plot([t.first for t in timings], names, "D", color="tab:orange", label="first call")
-        axes.set_xlabel("seconds for a train call")
+        axes.set_xlabel("seconds for a call")
         axes.invert_yaxis()
 
     def _draw_sweep(self, axes: Any, timings: list[Timing]) -> None:

@@ -8,7 +8,9 @@ from typer import Argument, Option
 
 from gpunn.backend.selection import diagnose, require
 from gpunn.bench.compare import compare_devices
+from gpunn.bench.loops import LOOPS
 from gpunn.bench.report import Comparison, load_timings
+from gpunn.bench.workloads import WORKLOADS
 from gpunn.cli import arguments as flags
 from gpunn.cli.files.request import Format
 from gpunn.cli.reading import as_targets, read_for_training, split_names
@@ -25,7 +27,7 @@ Plot = Annotated[Path | None, Option(help="Draw the results.")]
 def bench(
     file: Annotated[Path | None, Argument(help="Your own table; needs --target.")] = None,
     target: Annotated[list[str] | None, Option(help="The column to predict.")] = None,
-    workload: Annotated[str, Option(help="classic, tabular, digits or wide.")] = "tabular",
+    workload: Annotated[str, Option(help=f"One of {', '.join([*WORKLOADS, *LOOPS])}.")] = "tabular",
     sizes: Annotated[str | None, Option(help="Inputs to classes, or to 1: 54,100,7.")] = None,
     rows: Annotated[int | None, Option(help="Rows of made-up data.")] = None,
     recipe: Annotated[str | None, Option(help="As for train.")] = None,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.interface import Array, Evaluate, Step, Update
+from gpunn.interface import USES, Array, Evaluate, Namespace, Step, Update
 
 Stacked: TypeAlias = dict[str, Host]  # each array is (members, rows, columns)
 ABSENT = -1  # fills the end of a short batch in a row order
@@ -37,6 +37,8 @@ class Job:
     updates: Mapping[str, Update] = field(default_factory=dict)
     key: Hashable = None  # if set, equal keys promise equal functions, which are then traced once
     is_sparse: bool = False  # a block's x is then a SciPy CSR matrix, on the CPU
+    is_shared: bool = False  # its sums are added to those of other processes
+    measures: bool = False  # `adjust` also gets the sum SQUARED_NORM
 
     @property
     def members(self) -> int:
@@ -50,6 +52,10 @@ class Job:
     def size(self) -> int:
         """The number of parameters in one member."""
         return sum(array[0].size for array in self.parameters.values())
+
+    def totals_among(self, sums: Iterable[str]) -> list[str]:
+        """The names of those that are logged, since they concern no one parameter."""
+        return [name for name in sums if name.removesuffix(USES) not in self.parameters]
 
 
 class Engine(Protocol):
@@ -95,3 +101,7 @@ class Engine(Protocol):
 def summed(totals: dict[str, Host], starts: Host) -> dict[str, Host]:
     """From each step's totals to what `Engine.run` returns."""
     return {n: np.add.reduceat(log, starts, axis=1, dtype=float) for n, log in totals.items()}
+
+
+def squared_norm(arrays: Iterable[Array], xp: Namespace) -> Array:
+    return sum(xp.sum(array * array, keepdims=True) for array in arrays)

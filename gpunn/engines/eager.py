@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from gpunn.backend.device import CPU, Device, Host, to_host
-from gpunn.engines.base import ABSENT, Block, Job, Meanwhile, Stacked, summed
-from gpunn.interface import Array, Arrays, Rows
+from gpunn.engines.base import ABSENT, Block, Job, Meanwhile, Stacked, squared_norm, summed
+from gpunn.interface import SQUARED_NORM, Array, Arrays, Rows
 
 _FLUSH_EVERY = 64  # steps, on average
 _EVALUATED_CELLS = 2**18  # in the widest array, at a time
@@ -40,7 +40,7 @@ class EagerEngine:
             for step, rows in enumerate(self._batches(block, order[member], keys[member])):
                 sums = self._gradients(member, rows)
                 self._adjust(member, sums, step_rates[step], keys[member, step])
-                for name in sums.keys() - self.job.parameters.keys():
+                for name in self.job.totals_among(sums):
                     totals.setdefault(name, []).append(sums[name])
         logs = {n: to_host(self._xp.concat(each)).reshape(keys.shape) for n, each in totals.items()}
         return summed(logs, starts)
@@ -114,7 +114,10 @@ class EagerEngine:
             sums = self.job.step.gradients(self._variables[member], rows, self._xp)
         # A user's activation can widen the dtype, as where(c, 1.0, 0.1) does.
         dtype = rows.weight.dtype
-        return {n: a if a.dtype == dtype else self._xp.astype(a, dtype) for n, a in sums.items()}
+        sums = {n: a if a.dtype == dtype else self._xp.astype(a, dtype) for n, a in sums.items()}
+        if self.job.measures:
+            sums[SQUARED_NORM] = squared_norm(map(sums.get, self.job.parameters), self._xp)
+        return sums
 
     def _adjust(self, member: int, sums: Arrays, rate: Array, key: int) -> None:
         variables, xp = self._variables[member], self._xp

@@ -31,7 +31,7 @@ class SummingEngine:
         for step, rate in enumerate(rates):
             sums = self.gradients(block, order[:, step : step + 1], keys[:, step : step + 1])
             self._engine.adjust(sums, rate)
-            for name in sums.keys() - self._engine.job.parameters.keys():
+            for name in self._engine.job.totals_among(sums):
                 totals.setdefault(name, []).append(sums[name][:, 0, 0].copy())
         return summed({name: np.stack(each, axis=1) for name, each in totals.items()}, starts)
 

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from gpunn import storage
 from gpunn.backend.arrays import is_sparse, like
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.backend.selection import select
 from gpunn.errors import InputError
 from gpunn.files import write_atomically
 from gpunn.interface import Array
-from gpunn.model import migrations, storage
+from gpunn.model import migrations
 from gpunn.model.any_library import forward
 from gpunn.model.description import describe, restore
 from gpunn.model.export import onnx_model
@@ -25,7 +26,6 @@ from gpunn.model.fitted import Fitted
 from gpunn.model.importances import importances
 from gpunn.model.intervals import centre_and_doubt
 from gpunn.model.jacobian import jacobian
-from gpunn.model.layer_records import require_same_layers
 from gpunn.model.prediction import Finish, blanks, map_outputs
 from gpunn.network import metrics
 from gpunn.network.base import Layer
@@ -33,6 +33,7 @@ from gpunn.network.containers import Sequential
 from gpunn.network.layers import Activation
 from gpunn.network.links import LINKS, RANGES, predictions
 from gpunn.network.network import Network, own_parts
+from gpunn.nn.records import require_same_layers
 from gpunn.tables.intake import Table, is_float64
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.record import read_record

@@ -6,14 +6,18 @@ from typing import Any
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.errors import ModelFileError
-from gpunn.interface import Arrays
 from gpunn.model.fitted import Fitted, Member
 from gpunn.model.intervals import Intervals
-from gpunn.model.layer_records import describe_layer, describe_part, own_fingerprint, restore_layers
 from gpunn.network.losses import LOSSES, SigmoidSquared
 from gpunn.network.network import Network
 from gpunn.network.own import Own
+from gpunn.nn.records import (
+    describe_layer,
+    describe_part,
+    own_fingerprint,
+    require_same_parts,
+    restore_layers,
+)
 from gpunn.tables.columns import Column
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.scaling import Scaling
@@ -79,7 +83,7 @@ def restore(description: Any, arrays: dict[str, Host], own: list[Own]) -> Fitted
         history = {name: arrays[f"{index}.{name}"].tolist() for name in member["history"]}
         as_stored = tuple(section(f"as_stored.{index}.").values())
         members.append(Member(section(f"members.{index}."), history, member["epoch"], as_stored))
-    _require_same_parts(network, members[0].parameters, arrays.get("own_fingerprint"))
+    require_same_parts(network, members[0].parameters, arrays.get("own_fingerprint"))
     inputs, targets, classes, loss = (
         description[k] for k in ("inputs", "targets", "classes", "loss")
     )
@@ -122,18 +126,3 @@ def _statistic(column: int, inputs: Host, values: Host, **evidence: Host) -> Sta
 
 def _spelling(saved: Any) -> Spelling:
     return Spelling(**saved | {"missing": tuple(saved["missing"])})
-
-
-def _require_same_parts(network: Network, parameters: Arrays, fingerprint: Host | None) -> None:
-    """A file from before format 3 has no fingerprint."""
-    shapes = {name: declared.matrix_shape for name, declared in network.parameters.items()}
-    is_same = shapes == {name: array.shape for name, array in parameters.items()}
-    if is_same and fingerprint is not None:
-        found = own_fingerprint(network, parameters)
-        is_same = found.shape == fingerprint.shape
-        is_same = is_same and np.allclose(found, fingerprint, equal_nan=True)
-    if not is_same:
-        raise ModelFileError(
-            "The layers or activation that you passed do not compute what this model's own did. "
-            "Pass the same ones, with the same settings."
-        )

@@ -11,11 +11,11 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.model.description import STORED_LOSSES
 from gpunn.model.fitted import Fitted, Member
-from gpunn.model.layer_records import describe_layer, describe_part
 from gpunn.network import losses
 from gpunn.network.activations import ACTIVATIONS, Identity
 from gpunn.network.network import Network, perceptron
 from gpunn.network.training_aids import MULTIPLIER, without_aids
+from gpunn.nn.records import describe_layer, describe_part
 from gpunn.tables.columns import Column
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.levels import FEW_LEVELS

@@ -142,6 +142,12 @@ class Residual(Sequential):
         return d_x + d_output, gradients
 
 
+def as_sequential(layers: Any) -> Sequential:
+    """Of a list of layers, of a `Sequential`'s, or of a lone one."""
+    is_several = type(layers) is Sequential or isinstance(layers, list | tuple)
+    return Sequential(*(layers if is_several else [layers]))
+
+
 @contextlib.contextmanager
 def inside(*path: int) -> Iterator[None]:
     """Add to the path of a layer that is at fault."""

@@ -30,6 +30,11 @@ def step_keys(member_seeds: Array, steps: Array) -> Array:
     return scramble(member_seeds - steps * _GOLDEN)
 
 
+def step_key(seed: int, step: int) -> int:
+    """The same for one step, with Python's numbers. `dropout_mask` scrambles it."""
+    return (seed - step * _GOLDEN) % 2**32
+
+
 class Noise:
     """The randomness of one feedforward. Each mask that is asked for is another one."""
 

@@ -227,11 +227,8 @@ class Embedding(Layer):
     def forward(
         self, parameters: Arrays, x: Array, xp: Namespace, noise: Noise | None = None
     ) -> tuple[Array, Any]:
-        ids, parts = [], []
-        for column, count in enumerate(self.levels):
-            # Callers refuse a bad id. The bounds keep made-up and padding rows inside the table.
-            ids.append(xp.astype(xp.clip(x[:, column], 0, count - 1), xp.int32))
-            parts.append(xp.take(parameters[f"weight{column}"], ids[-1], axis=0))
+        ids = self.ids(x, xp)
+        parts = [xp.take(parameters[f"weight{i}"], own, axis=0) for i, own in enumerate(ids)]
         if x.shape[1] > len(ids):
             parts.append(x[:, len(ids) :])
         return xp.concat(parts, axis=1), ids
@@ -247,6 +244,13 @@ class Embedding(Layer):
         if d_output.shape[1] > end:
             d_x = xp.concat([d_x, d_output[:, end:]], axis=1)
         return d_x, gradients
+
+    def ids(self, x: Array, xp: Namespace) -> list[Array]:
+        """Callers refuse a bad id. Until then, it is held within its table."""
+        return [
+            xp.astype(xp.where(x[:, i] > 0, xp.minimum(x[:, i], count - 1.0), 0.0), xp.int32)
+            for i, count in enumerate(self.levels)
+        ]
 
     def bad_ids(self, x: Array, xp: Namespace) -> Array:
         """For each row and column of ids, whether it is out of range or not whole."""

@@ -9,13 +9,16 @@ from dataclasses import dataclass
 
 from array_api_compat import device
 
-from gpunn.interface import Array, Arrays, Namespace, Rows
+from gpunn.forking import cached_property
+from gpunn.interface import USES, Array, Arrays, Namespace, Rows
 from gpunn.network.dropout import Noise, as_words
 from gpunn.network.losses import Loss
-from gpunn.network.network import Network
+from gpunn.network.network import Network, own_parts
 from gpunn.network.optimizers import Optimizer
+from gpunn.network.own import Own
 from gpunn.network.parameters import Parameter
-from gpunn.network.sums import column_sum, row_sum
+from gpunn.network.sums import column_sum, row_sum, sum_by_id
+from gpunn.options import is_built_in
 
 _USUAL_FAN_IN = 256  # whose weights take the learning rate as it is
 _RATE_RATIOS = {"bias": 1.6, "multiplier": 96.0, "other": 1.0}
@@ -64,8 +67,16 @@ class TrainingStep:
     may_be_empty: bool = False  # some batch may have a total weight of 0
     first_position: int = 0  # where this process's rows start in a batch shared with others
     has_own_rates: bool = False  # each parameter has, by its role
+    takes_classes: bool = True  # a y that is narrower than the output holds class numbers
 
     @property
+    def is_built_in(self) -> bool:
+        """A user's own part may change between calls, so a trace of one must not be kept."""
+        parts = self.loss, getattr(self.loss, "loss", self.loss), self.optimizer
+        has_own = any(isinstance(part, Own) or not is_built_in(type(part)) for part in parts)
+        return not (has_own or any(own_parts([self.network.layers])))
+
+    @cached_property
     def optimizer_shapes(self) -> dict[str, tuple[int, int]]:
         """The optimizer's variables, which start at 0."""
         shapes = {"step": (1, 1)}
@@ -81,7 +92,7 @@ class TrainingStep:
             position = as_words(position, xp) + self.first_position
         noise = Noise(rows.key, position, variables.get("dropout"))
         z, saved = layers.forward(parameters, rows.x, xp, noise)
-        y = as_targets(rows.y, z, xp)
+        y = as_targets(rows.y, z, xp) if self.takes_classes else rows.y
         loss = rows.weight * self.loss.value(z, y, xp)
         d_z = rows.weight * self.loss.slope(z, y, xp)
         sums: Arrays = layers.gradients(parameters, saved, d_z, xp)
@@ -91,7 +102,17 @@ class TrainingStep:
             matrices = (parameters[name] for name in declared if declared[name].role == "weight")
             squares = sum(column_sum(row_sum(w * w, xp), xp) for w in matrices)
             sums["squares"] = squares * sums["weight"]
-        return sums
+        return sums | self._uses(rows, xp)
+
+    def _uses(self, rows: Rows, xp: Namespace) -> Arrays:
+        """For each of an embedding's vectors, how many of the rows looked it up."""
+        if (embedding := self.network.embedding) is None:
+            return {}
+        is_present = xp.astype(rows.weight > 0, rows.weight.dtype)
+        ones = xp.broadcast_to(is_present, (rows.weight.shape[0], embedding.width))
+        names = map(self.network.leaves[0].name_of, embedding.declare(self.network.inputs)[0])
+        tables = zip(names, embedding.ids(rows.x, xp), embedding.levels)
+        return {name + USES: sum_by_id(ones, ids, count, xp) for name, ids, count in tables}
 
     def objective_gradient(
         self, name: str, variables: Arrays, sums: Arrays, xp: Namespace
@@ -110,7 +131,7 @@ class TrainingStep:
         decay = variables["weight_decay"] * rate if "weight_decay" in variables else None
         changed = {"step": variables["step"] + 1}
         for name, parameter in self.network.parameters.items():
-            changed |= adjusted(
+            moved = adjusted(
                 name,
                 variables,
                 self.objective_gradient(name, variables, sums, xp),
@@ -120,10 +141,16 @@ class TrainingStep:
                 decay=decay if parameter.decays else None,
                 xp=xp,
             )
+            if name + USES in sums:  # as in PyTorch's SparseAdam
+                moved = only_where(sums[name + USES] > 0, moved, variables, xp)
+            changed |= moved
         if self.may_be_empty:
-            has_rows = sums["weight"] > 0
-            return {name: xp.where(has_rows, new, variables[name]) for name, new in changed.items()}
+            return only_where(sums["weight"] > 0, changed, variables, xp)
         return changed
+
+
+def only_where(condition: Array, changed: Arrays, variables: Arrays, xp: Namespace) -> Arrays:
+    return {name: xp.where(condition, new, variables[name]) for name, new in changed.items()}
 
 
 def _rate_ratio(parameter: Parameter) -> float:

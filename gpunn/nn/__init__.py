@@ -2,6 +2,7 @@
 
 from gpunn.network.containers import Residual, Sequential
 from gpunn.network.layers import Activation, Dense, Dropout, Embedding, Fourier, LayerNorm
+from gpunn.nn.learner import Learner
 from gpunn.nn.pytorch import from_torch
 from gpunn.nn.steps import adjust, backprop, feedforward, init
 from gpunn.public import pickle_by_public_name
@@ -13,6 +14,7 @@ __all__ = [
     "Embedding",
     "Fourier",
     "LayerNorm",
+    "Learner",
     "Residual",
     "Sequential",
     "adjust",

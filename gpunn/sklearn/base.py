@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
+from numbers import Integral
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -25,6 +26,7 @@ from gpunn.network.losses import Loss
 from gpunn.network.network import perceptron
 from gpunn.network.optimizers import SGD, Adam, Optimizer
 from gpunn.network.own import as_activation
+from gpunn.sklearn import incremental_fit
 from gpunn.sklearn.descent import Descent
 from gpunn.sklearn.gpu_arrays import beside, outline
 from gpunn.sklearn.lbfgs import solve_lbfgs
@@ -49,6 +51,10 @@ class BaseMLP(Parameters, Versioned, ABC):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = CONSTRAINTS
     _predicts_on = CPU
     _task: Task = "regression"
+    # What partial_fit keeps only to save time. It holds no state that the next call needs.
+    _checked_settings: Any = None
+    _learner: Any = None
+    _random_state: Any
 
     @abstractmethod
     def _encode(self, y: Any, *, is_new: bool, incremental: bool) -> tuple[Host, int]:
@@ -104,15 +110,14 @@ class BaseMLP(Parameters, Versioned, ABC):
         return self
 
     def _learn(self, X: Any, y: Any, sample_weight: Any, pair: Any, *, incremental: bool) -> None:
-        self._validate_params()
-        if incremental and self.early_stopping:
-            raise InputError("partial_fit does not support early_stopping=True.")
-        if self.solver == "lbfgs" and (self.dropout or pair):
-            raise InputError('dropout and X_val need solver="adam" or "sgd", not "lbfgs".')
-        hidden = checks.widths("hidden", np.ravel(self.hidden_layer_sizes).tolist())
-        select(self.device, fallback=self.fallback, worth_a_gpu=False)
+        settings = incremental_fit.settings_of(self) if incremental else None
+        if settings is None or settings != self._checked_settings:
+            self._check_parameters(pair, incremental=incremental)
+            self._checked_settings, self._learner = settings, None
+        hidden = self._hidden
         is_new = not (hasattr(self, "coefs_") and (incremental or self.warm_start))
-        X, y = self._checked(X, y, reset=is_new)
+        if not (incremental and not is_new and incremental_fit.are_plain(self, X, y)):
+            X, y = self._checked(X, y, reset=is_new)
         y, self.n_outputs_ = self._encode(y, is_new=is_new, incremental=incremental)
         if sample_weight is not None:
             sample_weight = _check_sample_weight(
@@ -135,7 +140,20 @@ class BaseMLP(Parameters, Versioned, ABC):
         if not incremental:
             self.__dict__.pop("_solver", None)
         encoding = Encoding.as_given(X.shape[1], np.dtype(dtype).name)
-        self._solve(Examples(X, encoding, y.astype(dtype), weight), pair, hidden, incremental)
+        examples = Examples(X, encoding, y.astype(dtype), weight)
+        if incremental:
+            incremental_fit.take_one_epoch(self, examples, sizes)
+        else:
+            self._solve(examples, pair, hidden)
+
+    def _check_parameters(self, pair: Any, *, incremental: bool) -> None:
+        self._validate_params()
+        if incremental and self.early_stopping:
+            raise InputError("partial_fit does not support early_stopping=True.")
+        if self.solver == "lbfgs" and (self.dropout or pair):
+            raise InputError('dropout and X_val need solver="adam" or "sgd", not "lbfgs".')
+        self._hidden = checks.widths("hidden", np.ravel(self.hidden_layer_sizes).tolist())
+        select(self.device, fallback=self.fallback, worth_a_gpu=False)
 
     def _checked(self, X: Any, y: Any, *, reset: bool) -> tuple[Any, Any]:
         if is_on_gpu(X):  # its cells are checked as they are encoded
@@ -146,7 +164,9 @@ class BaseMLP(Parameters, Versioned, ABC):
         return X, y.toarray() if scipy.sparse.issparse(y) else y
 
     def _seed(self, is_new: bool) -> None:
-        if self.random_state is not None:
+        if isinstance(self.random_state, Integral) and self._learner:
+            self._random_state.seed(self.random_state)  # making a new one is slow
+        elif self.random_state is not None:
             self._random_state = check_random_state(self.random_state)
         elif is_new or not hasattr(self, "_random_state"):  # our own, so that a pickle carries it
             self._random_state = np.random.RandomState(check_random_state(None).randint(2**31))
@@ -167,7 +187,7 @@ class BaseMLP(Parameters, Versioned, ABC):
         for name in "loss_curve_", "validation_scores_", "best_loss_", "_solver":
             self.__dict__.pop(name, None)
 
-    def _solve(self, own: Examples, pair: Any, hidden: tuple[int, ...], incremental: bool) -> None:
+    def _solve(self, own: Examples, pair: Any, hidden: tuple[int, ...]) -> None:
         dtype, (rows, held) = own.y.dtype.name, self._split(own.y, is_needed=not pair)
         if pair:
             X, y = self._checked(*pair, reset=False)
@@ -193,7 +213,7 @@ class BaseMLP(Parameters, Versioned, ABC):
             optimizer=self._optimizer(),
             learning_rate=self.learning_rate_init,
             schedule=descent,
-            epochs=1 if incremental else self.max_iter,
+            epochs=self.max_iter,
             batch_size=self._batch(len(rows), own.table),
             shuffle=False,  # the descent does it
             seed=self._random_state.randint(2**31) if self.dropout else 0,
@@ -216,7 +236,7 @@ class BaseMLP(Parameters, Versioned, ABC):
                 if self.solver == "lbfgs":
                     solve_lbfgs(self, trainer)
                 else:
-                    descent.solve(trainer, incremental=incremental)
+                    descent.solve(trainer)
         finally:  # on Ctrl-C too
             weights = trainer.plan.network.weights(trainer.kept()[0].parameters)
             self.coefs_, self.intercepts_ = map(list, zip(*weights))

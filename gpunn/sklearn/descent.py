@@ -1,4 +1,4 @@
-"""scikit-learn's SGD and Adam on gpunn's trainer: its row order, rates and rules for stopping."""
+"""scikit-learn's SGD and Adam on gpunn's engines: its row order, rates and rules for stopping."""
 
 import warnings
 from typing import Any
@@ -6,8 +6,13 @@ from typing import Any
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from gpunn.backend.device import Host
+from gpunn.backend.device import Host, to_host
+from gpunn.errors import DivergenceError
 from gpunn.interface import Array, Namespace
+from gpunn.network.dropout import step_key
+from gpunn.nn.learner_state import LearnerState
+from gpunn.training.dataset import Examples
+from gpunn.training.divergence import all_finite
 from gpunn.training.trainer import Trainer
 
 _SMALLEST_RATE = 1e-6  # where the adaptive schedule gives up
@@ -38,36 +43,66 @@ class Descent:
     def factor(self, t: Array, xp: Namespace) -> Array:
         return xp.ones_like(t) / self._solver["slowdown"]
 
-    def solve(self, trainer: Trainer, *, incremental: bool) -> None:
+    def solve(self, trainer: Trainer) -> None:
         estimator, solver, names = self._estimator, self._solver, trainer.plan.step.optimizer_shapes
-        # An earlier best score was on other rows, and would shut this run's weights out.
-        if trainer.validation or getattr(estimator, "best_loss_", None) is None:
-            estimator._no_improvement_count = 0
-            estimator.best_loss_ = None if trainer.validation else np.inf
-            estimator.best_validation_score_ = -np.inf if trainer.validation else None
-        estimator.loss_curve_ = list(getattr(estimator, "loss_curve_", []))
-        scores = list(getattr(estimator, "validation_scores_", None) or [])
-        estimator.validation_scores_, estimator.n_iter_ = scores if trainer.validation else None, 0
+        self._begin(validates=bool(trainer.validation))
+        estimator.loss_curve_ = list(estimator.loss_curve_)  # a fit that fails leaves the old one
         if trainer.validation:
             trainer.validation.judge = self._judge
-        trainer.order.rows_for, trainer.state.step = self._next_rows, solver["steps"]
+        trainer.order.rows_for = self._next_rows
         trainer.logs_each_step = True
-        if solver["variables"].keys() == names.keys():  # or else the solver has been changed
-            trainer.engine.write(solver["variables"])
 
-        trainer.run(lambda: self._after_epoch(trainer))
+        trainer.run(lambda: self._after_epoch(trainer.last_totals, trainer.plan.batches.size))
         if unused := self._before_epoch.get(estimator.n_iter_):  # a GPU's order is made ahead
             estimator._random_state.set_state(unused)
         estimator._solver = solver | {
             "variables": trainer.engine.read(names),
             "steps": trainer.state.step,
         }
-        if not (incremental or self._has_converged):
+        if not self._has_converged:
             message = (
                 f"Stochastic Optimizer: Maximum iterations ({estimator.max_iter}) reached before "
                 "the loss settled. Raise max_iter to train for longer."
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
+
+    def take_one_epoch(self, learner: LearnerState, examples: Examples, batch: int) -> None:
+        """All state comes from the estimator, and goes back only if every step succeeds."""
+        estimator, solver, step = self._estimator, self._solver, learner.step
+        self._begin(validates=False)
+        names = step.optimizer_shapes
+        moments = {name: array[0] for name, array in solver["variables"].items()}
+        if moments.keys() != names.keys():  # the solver is new, or has been changed
+            moments = {name: np.zeros(shape) for name, shape in names.items()}
+        learner.write(step.network.named(estimator._weights(learner.dtype)) | moments)
+        seed = estimator._random_state.randint(2**31) if estimator.dropout else 0
+        rows, rate = self._next_rows(0, 0), estimator.learning_rate_init / solver["slowdown"]
+        log = []
+        for number, start in enumerate(range(0, len(rows), batch), solver["steps"]):
+            # Within a batch, the order of rows changes nothing but rounding.
+            own = rows[start : start + batch] if batch < len(rows) else slice(None)
+            weight = None if examples.weight is None else examples.weight[own, None]
+            key = step_key(seed, number)
+            log.append(learner.take_step(examples.table[own], examples.y[own], weight, rate, key))
+        totals = np.array([to_host(own) for own in log], float)
+        variables = learner.read([*step.network.parameters, *names])
+        if not all_finite([totals, *(variables[name] for name in step.network.parameters)]):
+            raise DivergenceError("Training diverged: the loss or a weight is no longer finite.")
+        estimator.coefs_, estimator.intercepts_ = map(list, zip(*step.network.weights(variables)))
+        moments = {name: variables[name][None] for name in names}
+        self._after_epoch(dict(zip(("loss", "weight", "squares"), totals.T[:-1])), batch)
+        estimator._solver = solver | {"variables": moments, "steps": solver["steps"] + len(log)}
+
+    def _begin(self, *, validates: bool) -> None:
+        estimator = self._estimator
+        # An earlier best score was on other rows, and would shut this run's weights out.
+        if validates or getattr(estimator, "best_loss_", None) is None:
+            estimator._no_improvement_count = 0
+            estimator.best_loss_ = None if validates else np.inf
+            estimator.best_validation_score_ = -np.inf if validates else None
+        estimator.loss_curve_ = getattr(estimator, "loss_curve_", [])
+        scores = list(getattr(estimator, "validation_scores_", None) or [])
+        estimator.validation_scores_, estimator.n_iter_ = scores if validates else None, 0
 
     def _next_rows(self, member: int, epoch: int) -> Host:
         if self._estimator.shuffle:  # each epoch shuffles the last one's order
@@ -82,17 +117,15 @@ class Descent:
         estimator.best_validation_score_ = max(estimator.best_validation_score_, score)
         return -score if self._gain > 0 else np.inf  # the earliest wins a tie
 
-    def _after_epoch(self, trainer: Trainer) -> bool:
-        estimator, rows, size = self._estimator, len(self._rows), trainer.plan.batches.size
+    def _after_epoch(self, totals: dict[str, Host], size: int) -> bool:
+        estimator, rows = self._estimator, len(self._rows)
         sizes = np.minimum(size, rows - np.arange(0, rows, size))
         estimator.n_iter_ += 1
         estimator.t_ += rows
-        estimator.loss_ = float(
-            (reported_loss(estimator, trainer.last_totals) * sizes).sum() / rows
-        )
+        estimator.loss_ = float((reported_loss(estimator, totals) * sizes).sum() / rows)
         estimator.loss_curve_.append(estimator.loss_)
         self._say(f"Iteration {estimator.n_iter_}, loss = {estimator.loss_:.8f}")
-        if trainer.validation:
+        if estimator.validation_scores_ is not None:
             self._say(f"Validation score: {estimator.validation_scores_[-1]:f}")
         else:
             self._gain = estimator.best_loss_ - estimator.loss_

@@ -180,9 +180,9 @@ class MLPRegressor(RegressorMixin, BaseMLP, LossParameter):  # type: ignore[misc
         return scored(r2_score, y, self.predict(X), sample_weight)
 
     def _encode(self, y: Any, *, is_new: bool, incremental: bool) -> tuple[Host, int]:
-        if y.ndim == 1 or y.shape[1] == 1:
-            y = column_or_1d(y, warn=True)[:, None]
-        y = y.astype(np.float64)
+        if y.ndim == 2 and y.shape[1] == 1:
+            y = column_or_1d(y, warn=True)
+        y = y.astype(np.float64).reshape(len(y), -1)
         if self.loss == "poisson" and y.min() < 0:
             row = (y < 0).any(axis=1).argmax()
             raise InputError(f"y is negative at row {row}, but the Poisson loss needs counts.")

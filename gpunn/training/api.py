@@ -11,8 +11,9 @@ from gpunn.backend.ranks import Ranks
 from gpunn.backend.selection import select
 from gpunn.errors import DivergenceError
 from gpunn.model import Model
+from gpunn.options import whole
 from gpunn.tables.intake import as_table
-from gpunn.training import checks, signals
+from gpunn.training import signals
 from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import OPTIONS, Config
 from gpunn.training.dataset import prepare
@@ -72,7 +73,7 @@ def tune(X: Any, y: Any, *, trials: int = TRIALS, **options: Any) -> Model:
         trials: How many settings to try. The other keywords are `train`'s.
         {options}
     """
-    return fit(X, y, options, trials=checks.whole(1)("trials", trials)).model
+    return fit(X, y, options, trials=whole(1)("trials", trials)).model
 
 
 takes_options(train)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from gpunn import storage
 from gpunn.backend.ranks import Ranks
 from gpunn.errors import InputError
 from gpunn.files import write_atomically
-from gpunn.model import migrations, storage
+from gpunn.model import migrations
 from gpunn.training.config import OPTIONS, Config
 from gpunn.training.fingerprint import captured_by, digest, settings_of
 from gpunn.training.state import TrainState

@@ -1,8 +1,6 @@
 """Checks of an option's value. Each takes its name too, and returns the value to use."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral, Real
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,38 +10,13 @@ from gpunn.backend.device import Host, to_host
 from gpunn.errors import InputError
 from gpunn.model import Model
 from gpunn.model.fitted import Fitted
-from gpunn.network.containers import Sequential
-from gpunn.options import Check, one_of
+from gpunn.network.containers import Sequential, as_sequential
+from gpunn.options import one_of, real, whole
 
 
 class GivenWeights(NamedTuple):
     layers: list[tuple[Host, Host]]
     owner: Fitted | None  # the model that they came from, if that is known
-
-
-def satisfying(wanted: str, is_valid: Callable[[Any], Any], convert: Any = None) -> Check:
-    def check(name: str, value: Any) -> Any:
-        if not is_valid(value):
-            raise InputError(f"{name} must be {wanted}, not {value!r}.")
-        return convert(value) if convert else value
-
-    return check
-
-
-def whole(least: int) -> Check:
-    def is_valid(value: Any) -> bool:
-        return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
-
-    return satisfying(f"a whole number, {least} or more", is_valid, int)
-
-
-def real(wanted: str, is_valid: Callable[[Any], bool]) -> Check:
-    return satisfying(
-        wanted, lambda v: isinstance(v, Real) and math.isfinite(v) and is_valid(v), float
-    )
-
-
-flag = satisfying("True or False", lambda value: value in (True, False), bool)
 
 
 def widths(name: str, value: Any) -> tuple[int, ...]:
@@ -52,9 +25,7 @@ def widths(name: str, value: Any) -> tuple[int, ...]:
 
 
 def layers(name: str, value: Any) -> Sequential:
-    """A `Sequential` stands for its layers."""
-    is_several = type(value) is Sequential or isinstance(value, list | tuple)
-    return Sequential(*(value if is_several else [value]))
+    return as_sequential(value)
 
 
 def share_or_pair(name: str, value: Any) -> Any:

@@ -17,10 +17,9 @@ from gpunn.network.losses import Loss
 from gpunn.network.optimizers import OPTIMIZERS, Optimizer
 from gpunn.network.own import as_activation, as_loss
 from gpunn.network.schedules import SCHEDULES, Schedule
-from gpunn.options import Check, named, one_of
+from gpunn.options import Check, flag, named, one_of, real, satisfying, whole
 from gpunn.tables.tasks import TASKS, Task
 from gpunn.training import checks
-from gpunn.training.checks import flag, real, satisfying, whole
 from gpunn.training.recipes import RECIPES
 
 METRICS = {  # with the tasks that each suits

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.backend.device import CPU, Device, device_of
-from gpunn.backend.selection import gpu_count, select
+from gpunn.backend.device import Device, device_of
+from gpunn.backend.selection import beside_rows, gpu_count, select
 from gpunn.engines.base import Job, Stacked
 from gpunn.engines.choose import Cost, start_engine
 from gpunn.engines.summing import SummingEngine
@@ -18,11 +18,9 @@ from gpunn.network.containers import Sequential
 from gpunn.network.epoch import AVERAGE, EpochEnd
 from gpunn.network.layers import Dense
 from gpunn.network.losses import SkippingGaps
-from gpunn.network.network import Network, own_parts, perceptron
-from gpunn.network.own import Own
+from gpunn.network.network import Network, perceptron
 from gpunn.network.step import TrainingStep
 from gpunn.network.training_aids import with_aids
-from gpunn.options import is_built_in
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
 from gpunn.training.order import Batches
@@ -66,9 +64,6 @@ class Plan:
         config, data, device = self.config, self.data, self.device
         parameters = {name: variables[name] for name in self.step.network.parameters}
         ending = EpochEnd(self.step.network, self.step.loss, data.targets.task, self.judged)
-        parts = config.loss, config.optimizer, *own_parts(self.network.layers)
-        # A user's own may change between calls, so their traces are not kept.
-        are_ours = all(is_built_in(type(part)) and not isinstance(part, Own) for part in parts)
         job = Job(
             self.step,
             parameters,
@@ -78,8 +73,9 @@ class Plan:
             data.examples.y.shape[1],
             ending.evaluate if self.validates else None,
             {"keep_best": ending.keep_best} | ({"average": ending.average} if self.judged else {}),
-            (self.step, ending) if are_ours else None,
+            (self.step, ending) if self.step.is_built_in else None,
             self.source.is_sparse,
+            is_shared=data.ranks.size > 1,
         )
         repays = self._cost.repays_compiling(config.epochs * self.batches.steps, device)
         engine = start_engine(job, config.engine, device, self.threads, repays)
@@ -90,7 +86,7 @@ class Plan:
 
     def _choose_device(self) -> tuple[Device, int | None]:
         config, ranks, home = self.config, self.data.ranks, device_of(self.data.examples.table)
-        wanted = str(home) if config.device in ("auto", "cuda") and home != CPU else config.device
+        wanted = beside_rows(config.device, home)
         worth = self._cost.repays_a_gpu(config.epochs * self.batches.steps)
         device = select(wanted, fallback=config.fallback, worth_a_gpu=worth)
         if ranks.size == 1:

@@ -8,6 +8,7 @@ import pytest
 from sklearn.base import clone, is_classifier
 
 import gpunn
+from gpunn import nn
 from gpunn.backend import device as backend
 from gpunn.engines.cuda import check, forward, levels, program
 from gpunn.sklearn import MLPClassifier, MLPRegressor, TabularClassifier, TabularRegressor
@@ -306,3 +307,18 @@ def test_compare_devices_times_every_gpu():
         ("cuda:1", True),
     ]
     assert comparison.machine["cuda:1"] == "Emulated GPU"
+
+
+@pytest.mark.parametrize("width", [8, 120])
+def test_a_learners_step_is_one_upload_and_one_launch_with_no_wait(machine, width):
+    X, y = blobs(16)
+    network = nn.Sequential(nn.Dense(width), nn.Activation("relu"), nn.Dense(width), nn.Dense(3))
+    learner = nn.Learner(network, X, loss="cross_entropy", clip_norm=1, device="cuda")
+    learner.step(X, y)
+    before = machine.counts.copy()
+    losses = [learner.step(X, y) for _ in range(3)]
+    learner.learning_rate = 0.01
+    losses.append(learner.step(X, y))
+    counts = {name: n for name, n in (machine.counts - before).items() if "bytes" not in name}
+    assert counts == {"uploads": 4, "replays": 4} and machine.stream(0).is_busy
+    assert losses[3] < losses[0] and f"{sum(losses) / 4:.2f}" == f"{np.mean(losses):.2f}"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import gpunn
+from gpunn import nn
 from gpunn.backend import device as backend
 from gpunn.engines.cuda import forward, levels, program, sums
 from gpunn.training import source
@@ -264,3 +265,24 @@ def test_every_layer_matches_the_cpu(cupy, style, request):
     options |= {"layers": EVERY_LAYER, "optimizer": gpunn.Adam(epsilon=1e-3)}
     model = assert_matches_cpu(X, y, "eager" if style == "eager" else "compiled", **options)
     np.testing.assert_allclose(model.predict(X), model.to("cpu").predict(X), atol=1e-5)
+
+
+def test_a_learner_keeps_to_the_device_and_to_its_callers_stream(cupy):
+    X, y = curve(12)
+    network = nn.Sequential(nn.Dense(5), nn.Activation("sine"), nn.Dense(1))
+    x, target = cupy.asarray(X), cupy.asarray(y)
+    learner, expected = nn.Learner(network, x), nn.Learner(network, X)
+    for stream in cupy.cuda.Stream.null, cupy.cuda.Stream(non_blocking=True), cupy.cuda.Stream.null:
+        with stream:
+            learner.step(x, target), expected.step(X, y)
+            learner.step(X[:5], target[:5], cupy.ones(5)), expected.step(X[:5], y[:5])
+    assert (learner.device, learner.engine) == ("cuda:0", "compiled")
+    np.testing.assert_allclose(learner.predict(x).get(), expected.predict(X), atol=1e-12)
+    found = learner.input_gradients(x, target).get()
+    np.testing.assert_allclose(found, expected.input_gradients(X, y), atol=1e-12)
+
+    learner.step(x * np.nan, target)
+    learner.step(x, target), expected.step(X, y)
+    with pytest.raises(gpunn.DivergenceError, match="1 of the steps"):
+        learner.predict(X)
+    np.testing.assert_allclose(learner.predict(X), expected.predict(X), atol=1e-12)

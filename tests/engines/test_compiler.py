@@ -41,6 +41,19 @@ def test_vector_maths_matches_numpy_to_a_few_last_places(name, dtype):
     np.testing.assert_allclose(compiled(FUNCTIONS[name], x), expected, 4 * eps, cancels)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_waves_stay_accurate_for_any_angle(name, dtype):
+    rng, largest = np.random.default_rng(0), np.finfo(dtype).max / 2
+    near_zeros = np.arange(6000) * (np.pi / 2)
+    sizes = np.concatenate(
+        [np.geomspace(1, 1e7, 20_000), np.geomspace(1, largest, 2000), near_zeros]
+    )
+    x = np.stack([sizes, -sizes, rng.permutation(sizes)], axis=1).astype(dtype)
+    found, eps = compiled(lambda x, xp: getattr(xp, name)(x), x), np.finfo(dtype).eps
+    np.testing.assert_allclose(found, getattr(np, name)(x.astype(float)), 2 * eps, eps / 1000)
+
+
 @pytest.mark.parametrize("columns", [2, 7, 8, 9, 33, 101])
 def test_padding_never_reaches_a_reduction(columns):
     def function(x, xp):

@@ -127,6 +127,11 @@ class Function:
         self.do(call)
         return ""
 
+    def call(self, function: "Function", *arguments: int | str) -> None:
+        kinds = (parameter.split()[0] for parameter in function.parameters)
+        listed = ", ".join(f"{kind} {value}" for kind, value in zip(kinds, arguments, strict=True))
+        self.do(f"call void @{self.module.define(function)}({listed})")
+
     # Control flow
 
     def enter(self, block: str) -> None:
@@ -182,13 +187,19 @@ class Function:
         if parts == 1:
             yield 0, stop
             return
-        steps = -(-stop // step)
+        with self.share_of(-(-stop // step), part, parts) as (first, last):
+            end = self.integer("smin", self.integer("mul", last, step), stop)
+            yield self.integer("mul", first, step), end
+
+    @contextlib.contextmanager
+    def share_of(self, count: int | str, part: str, parts: int) -> Iterator[Range]:
+        """The same, of a count that may be known only when the code runs."""
         first, last = (
-            self.integer("mul", self.integer("udiv", self.integer("mul", own, steps), parts), step)
+            self.integer("udiv", self.integer("mul", own, count), parts)
             for own in (part, self.integer("add", part, 1))
         )
         with self.when(self.integer("icmp slt", first, last)):
-            yield first, self.integer("smin", last, stop)
+            yield first, last
 
     # Integers and addresses
 

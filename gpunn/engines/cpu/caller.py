@@ -52,8 +52,7 @@ class KernelCaller:
         part = "%task" if self.crew > 1 else "0"
         pointers = [self.pointer(f, name_of(node)) for node in buffers]
         pointers.append(self.pointer(f, "workspace", Index(part)))
-        arguments = ", ".join(f"ptr {pointer}" for pointer in pointers)
-        f.do(f"call void @{self.module.define(function)}({arguments}, i1 {again or 0}, i64 {part})")
+        f.call(function, *pointers, again or 0, part)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """The compiled CPU engine: owns the memory and makes the calls."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from gpunn.engines.cpu.gather import Call
 from gpunn.engines.cpu.layout import aligned_zeros
 from gpunn.engines.cpu.program import Program, compile_step
 from gpunn.engines.cpu.runtime import COUNTER_SPACING, yield_address
-from gpunn.engines.cpu.split import choose_split, turns
+from gpunn.engines.cpu.split import Split, choose_split, turns
 from gpunn.engines.threads import ThreadPool, default_threads
 from gpunn.engines.trace.capture import SUM, trace_evaluation, trace_step
 from gpunn.interface import Array
@@ -26,6 +28,16 @@ def host_target(itemsize: int) -> Target:
     return Target(processor, itemsize, processor.vector_bytes // itemsize)
 
 
+def compiled_step(job: Job, threads: int) -> tuple[Split, Program]:
+    target = host_target(job.dtype.itemsize)
+    split = choose_split(job, threads, target, scatters=job.is_sparse)
+    if (trace := trace_step(job, split.rows)).looks_rows_up:
+        dense = {name: a for name, a in job.parameters.items() if name not in trace.tables}
+        split = choose_split(replace(job, parameters=dense), threads, target, scatters=True)
+        trace = trace_step(job, split.rows)
+    return split, compile_step(trace, split, target)
+
+
 class CpuEngine:
     name = "compiled"
 
@@ -33,11 +45,7 @@ class CpuEngine:
         self.job = job
         self._pool = ThreadPool(threads or default_threads())
         target = host_target(job.dtype.itemsize)
-        self._split = choose_split(job, self._pool.threads, target, scatters=job.is_sparse)
-        if (trace := trace_step(job, self._split.rows)).looks_rows_up:
-            self._split = choose_split(job, self._pool.threads, target, scatters=True)
-            trace = trace_step(job, self._split.rows)
-        self._program = compile_step(trace, self._split, target)
+        self._split, self._program = compiled_step(job, self._pool.threads)
         self._evaluation = self._program
         if job.evaluate:
             trace = trace_evaluation(job, self._split.rows)
@@ -84,7 +92,7 @@ class CpuEngine:
         members = list(zip(self._addresses, _addresses(calls), _addresses(counters)))
         self._pool.run(
             [
-                partial(program.work, memory, call, *steps, counter, thread, self._yield)
+                partial(program.work, memory, call, *steps, counter, thread, self._yield, 0)
                 for steps in turns(len(rates), len(calls), self._pool.threads // team)
                 for memory, call, counter in members
                 for thread in range(team)
@@ -143,8 +151,7 @@ class CpuEngine:
 
     def _as_csr(self, x: Array) -> list[Host]:
         if self._sparse[0] is not x:
-            arrays = (x.data, self.job.dtype), (x.indices, np.int32), (x.indptr, np.int64)
-            self._sparse = x, [np.ascontiguousarray(*array) for array in arrays]
+            self._sparse = x, as_csr_arrays(x, self.job.dtype)
         return self._sparse[1]
 
     def _tasks(self, function: Callable[..., None], calls: list[int]) -> list[Callable[[], None]]:
@@ -153,6 +160,11 @@ class CpuEngine:
             for memory, call in zip(self._addresses, calls)
             for task in range(self._split.threads)
         ]
+
+
+def as_csr_arrays(x: Array, dtype: np.dtype[Any]) -> list[Host]:
+    arrays = (x.data, dtype), (x.indices, np.int32), (x.indptr, np.int64)
+    return [np.ascontiguousarray(*array) for array in arrays]
 
 
 def _addresses(array: Host) -> list[int]:

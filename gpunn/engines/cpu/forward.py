@@ -1,43 +1,68 @@
 """A compiled feedforward of all members in one native call."""
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.engines.cpu.builder import Function, Index, Target
+from gpunn.engines.cpu.builder import ZERO, Function, Index, Target
 from gpunn.engines.cpu.caller import KernelCaller
 from gpunn.engines.cpu.engine import host_target
 from gpunn.engines.cpu.layout import CACHE_LINE, aligned_zeros
-from gpunn.engines.cpu.runtime import copy_row, flushing_denormals
+from gpunn.engines.cpu.runtime import TASK, copy_row, flushing_denormals, write_worker
 from gpunn.engines.threads import ThreadPool, default_threads
 from gpunn.engines.trace.capture import ForwardTrace, trace_forward
 from gpunn.engines.trace.fusion import Kernel, fuse
-from gpunn.engines.trace.ir import ancestors, name_of
 from gpunn.interface import Forward
 
 _TILE_ROWS = 120  # a multiple of every tile height that products prefer
 
 
-class _Program:
-    """`prepare` computes, once, what depends on one member's parameters alone."""
+class ForwardCall(NamedTuple):
+    """What `work` works on, as int64s in memory. Each task has a private block."""
 
-    def __init__(self, trace: ForwardTrace, target: Target) -> None:
+    private: int
+    x: int
+    result: int
+    rows: int
+
+
+class ForwardProgram:
+    """`run` takes any number of members. `work` takes one, and shares its rows between `tasks`."""
+
+    def __init__(self, trace: ForwardTrace, target: Target, tasks: int = 1) -> None:
         self.caller = caller = KernelCaller(target, trace.variables)
         self._trace, self.outputs = trace, trace.graph.outputs["result"].shape[1]
         kernels = fuse(trace.graph)
-        constant = [k for k in kernels if "x" not in map(name_of, ancestors(k.stores))]
-        for node in (node for kernel in constant for node in kernel.stores):
-            caller.shared.place(name_of(node), node.shape)
         caller.place_arrays(kernels)
-
-        f = self._function("shared", "private")
-        for kernel in constant:
-            caller.call(f, kernel)
-        caller.module.define(f, "prepare")
-        self._write_forward([kernel for kernel in kernels if kernel not in constant])
+        self._write_forward(kernels)
+        self._write_task(tasks)
+        write_worker(caller.module, ["task"], tasks)
         library = caller.module.compiled()
-        self.prepare, self.run = library.function("prepare", 2), library.function("forward", 7)
+        self.run, self.work = library.function("forward", 7), library.function("work", 8)
+
+    def _write_task(self, tasks: int) -> None:
+        f, (tile_rows, inputs) = Function(self.caller.module, *TASK), self._trace.x
+        call = f.get("inttoptr i64 %call to ptr")
+        private, x, result, rows = (
+            f.load(f.address(call, (ZERO.plus(index), 1), element="i64"), "i64")
+            for index in range(len(ForwardCall._fields))
+        )
+
+        def moved(address: str, count: str, size: int) -> str:
+            return f.integer("add", address, f.integer("mul", count, size * f.target.itemsize))
+
+        tiles = f.integer("udiv", f.integer("add", rows, tile_rows - 1), tile_rows)
+        with f.share_of(tiles, "%task", tasks) as own:
+            first, last = (f.integer("smin", f.integer("mul", n, tile_rows), rows) for n in own)
+            arguments = (
+                *("%memory", moved(private, "%task", self.caller.private.size)),
+                *(moved(x, first, inputs), moved(result, first, self.outputs)),
+                *(1, f.integer("sub", last, first), rows),
+            )
+            f.do(f"call void @forward({', '.join(f'i64 {value}' for value in arguments)})")
+        self.caller.module.define(f, "task")
 
     def _function(self, *pointers: str) -> Function:
         f = Function(self.caller.module, *(f"i64 %{name}.at" for name in pointers))
@@ -79,7 +104,7 @@ class _Program:
         caller.module.define(f, "forward")
 
 
-_compile = functools.lru_cache(maxsize=32)(_Program)
+compile_forward = functools.lru_cache(maxsize=32)(ForwardProgram)
 
 
 class CompiledForward:
@@ -93,15 +118,13 @@ class CompiledForward:
         trace = trace_forward(
             forward, members[0], (1 if shape[0] == 1 else _TILE_ROWS, shape[1]), dtype
         )
-        self._program = program = _compile(trace, host_target(dtype.itemsize))
+        self._program = program = compile_forward(trace, host_target(dtype.itemsize))
         self._pool = ThreadPool(default_threads()) if shape[0] > 1 else None
         self._shared = aligned_zeros(len(members), program.caller.shared.size, dtype)
         self._address = self._shared.ctypes.data
-        private = aligned_zeros(1, program.caller.private.size, dtype)
         for memory, parameters in zip(self._shared, members):
             for name, array in parameters.items():
                 program.caller.shared.slots[name].view(memory)[...] = array
-            program.prepare(memory.ctypes.data, private.ctypes.data)
 
     def __call__(self, x: Host) -> Host:
         result = np.empty((len(self._shared), len(x), self._program.outputs), self._dtype)

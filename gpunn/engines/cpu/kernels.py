@@ -9,8 +9,7 @@ from gpunn.engines.cpu.moves import write_move
 from gpunn.engines.cpu.products import write_product
 from gpunn.engines.cpu.sparse import write_sparse_product
 from gpunn.engines.cpu.values import INTERLEAVED, KernelBody
-from gpunn.engines.trace.capture import SUM
-from gpunn.engines.trace.ir import MOVES, SCALAR, Node
+from gpunn.engines.trace.ir import MOVES, Node
 
 _SHORT_ROW = 4  # vectors; such a row is unrolled, so that its passes share their values
 _CHAINS = 8  # independent sums in flight, enough to hide an addition's latency
@@ -33,30 +32,6 @@ def write_kernel(body: KernelBody) -> None:
         write_product(body, head)
     else:
         _write_column_sum(body, head)
-
-
-def write_update(body: KernelBody, shards: int, shard_size: int) -> None:
-    """Elementwise work from element `%from` to `%to`, on sums that each shard has a part of."""
-
-    def read(node: Node, row: Index, column: Index) -> str:
-        def part(shard: int) -> str:
-            address = body.address(node, ZERO, row.plus(shard * shard_size))
-            return body.f.broadcast(address) if node.shape == SCALAR else body.f.load(address)
-
-        row = column if row == ZERO else row  # the array is taken as one long row
-        total = part(0)
-        for shard in range(1, shards if node.detail.startswith(SUM) else 1):
-            total = body.math.add(total, part(shard))
-        return total
-
-    def update(at: Index) -> None:
-        values = [body.value(node, at, at) for node in body.kernel.stores]
-        for node, value in zip(body.kernel.stores, values):
-            body.f.store(value, body.address(node, ZERO, at))
-
-    body.read = read
-    body.hoist_scalars()
-    body.f.loop("%from", "%to", body.f.target.lanes, update)
 
 
 def _write_short_rows(body: KernelBody, count: int, first: Index) -> None:

@@ -6,21 +6,22 @@ One member's memory is its variables, followed by a private block for each shard
 import functools
 from collections.abc import Callable
 
-from gpunn.engines.cpu.builder import Function, Index, Target
+from gpunn.engines.cpu.builder import ZERO, Function, Index, Range, Target
 from gpunn.engines.cpu.caller import EXTRA_PARAMETERS, KernelCaller
 from gpunn.engines.cpu.gather import call_field, write_gather
-from gpunn.engines.cpu.kernels import write_update
 from gpunn.engines.cpu.layout import CACHE_LINE, Slot, row_stride
 from gpunn.engines.cpu.narrow import BY_ROW, NarrowBody
-from gpunn.engines.cpu.runtime import flushing_denormals, write_worker
+from gpunn.engines.cpu.runtime import TASK, flushing_denormals, write_worker
 from gpunn.engines.cpu.sparse import RECORD_SIZE
 from gpunn.engines.cpu.split import Split
+from gpunn.engines.cpu.sums import Parts, merging, squaring, write_table_update, write_update
 from gpunn.engines.cpu.values import KernelBody
-from gpunn.engines.trace.capture import StepTrace
+from gpunn.engines.trace.capture import IDS, SUM, VALUES, StepTrace
 from gpunn.engines.trace.fusion import Kernel, fuse, fuse_in_place
-from gpunn.engines.trace.ir import SCALAR
+from gpunn.engines.trace.ir import SCALAR, Node
+from gpunn.interface import SQUARED_NORM
 
-TASK = ("i64 %memory", "i64 %call", "i64 %step", "i64 %task")  # the last is a shard, or a part
+_NORM = SUM + SQUARED_NORM
 
 
 class Program:
@@ -31,6 +32,7 @@ class Program:
         kernels = [] if split.is_narrow else fuse(trace.gradients)
         for name in [*trace.scalars, "rate"]:
             caller.shared.place(("copy", name), SCALAR)
+        self._place_for_sums()
         if trace.is_sparse:
             caller.private.place("x", (split.rows, RECORD_SIZE))
         for name, (rows, columns) in (trace.rows | trace.sums).items():
@@ -43,10 +45,12 @@ class Program:
         for name in trace.updates:
             self._write_update(name)
         phases = (self._write_for_crew if split.crew > 1 else self._write_for_shards)(kernels)
-        write_worker(caller.module, [*phases, "adjust"], split.threads)
+        needs_all_sums = trace.measures or trace.tables
+        between = [self._task("between", self._write_between)] if needs_all_sums else []
+        write_worker(caller.module, [*phases, *between, "adjust"], split.threads)
         library = caller.module.compiled()
         self.gradients = [library.function(phase, 4) for phase in phases]
-        self.adjust, self.work = library.function("adjust", 4), library.function("work", 7)
+        self.adjust, self.work = library.function("adjust", 4), library.function("work", 8)
         self.updates = {name: library.function(f"update_{name}", 4) for name in trace.updates}
 
     def slot(self, key: object, shard: int = 0) -> Slot:
@@ -117,6 +121,49 @@ class Program:
         with f.when(f.get(f"or i1 {moves}, {f.integer('icmp eq', step, 0)}")):
             gather(transposed=split.is_narrow)
 
+    def _place_for_sums(self) -> None:
+        trace, shared = self.trace, self._caller.shared
+        shared.place(_NORM, (self._split.threads, CACHE_LINE))  # a part for each task
+        rows, words = self._split.rows * self._split.shards, 8 // self._target.itemsize
+        for name in trace.tables:
+            levels, width = trace.variables[name]
+            shared.place(SUM + name, (rows, width))
+            lists = {"ids": (rows + 1) * words, "count": words, "places": levels}
+            for kind, length in lists.items():
+                shared.place((kind, name), (1, length), spare_rows=0)
+
+    def _write_between(self, f: Function) -> None:
+        """What needs every shard's sums, and is needed by all of `adjust`."""
+        trace, caller, threads = self.trace, self._caller, self._split.threads
+        total = caller.pointer(f, _NORM, Index("%task"))
+        f.store("zeroinitializer", total)
+
+        def add_squares(name: str, columns: int, rows: Range) -> None:
+            function = squaring(caller.module, columns, self._parts_of(name))
+            f.call(function, caller.pointer(f, name), total, *rows)
+
+        for name, (rows, columns) in trace.gradient_shapes.items() if trace.measures else ():
+            with f.share(rows, 1, "%task", threads) as own:
+                add_squares(name, columns, own)
+        for index, name in enumerate(trace.tables):
+            with f.when(f.integer("icmp eq", "%task", index % threads)):
+                count = self._merge(f, name)
+                if trace.measures:
+                    with f.when(f.integer("icmp sgt", count, 0)):
+                        add_squares(SUM + name, trace.variables[name][1], (0, count))
+
+    def _merge(self, f: Function, table: str) -> str:
+        """Add a table's gradient up by id, and return how many ids there were."""
+        caller, (levels, width) = self._caller, self.trace.variables[table]
+        keys = SUM + table, ("ids", table), ("count", table), ("places", table)
+        merged, ids, count, places = (caller.pointer(f, key) for key in keys)
+        function = merging(caller.module, (self._split.rows, width), levels)
+        f.store("0", count, "i64")
+        for shard in range(self._split.shards):
+            own = (self._in_shard(f, prefix + table, shard) for prefix in (VALUES, IDS))
+            f.call(function, *own, merged, ids, count, places)
+        return f.load(count, "i64")
+
     def _write_adjust(self) -> None:
         def write(f: Function) -> None:
             for kernel in fuse_in_place(self.trace.adjust):
@@ -134,31 +181,46 @@ class Program:
         self._task(f"update_{name}", write)
 
     def _update_share(self, f: Function, kernel: Kernel, copied: list[str]) -> None:
-        """Update this task's share of the kernel's arrays, in whole cache lines."""
-        caller, shards = self._caller, self._split.shards
+        """Update this task's share of the arrays' cache lines, or of a table's ids."""
+        caller, threads = self._caller, self._split.threads
         body = KernelBody(caller.module, kernel)
-        body.f.parameters += ["i64 %from", "i64 %to"]
-        write_update(body, shards, caller.private.size)
         keys = [
             ("copy", node.detail) if node.op == "input" and node.detail in copied else node.detail
             for node in body.buffers
         ]
+        pointers = [caller.pointer(f, key) for key in keys]
 
+        def parts_of(node: Node) -> Parts:
+            return self._parts_of(node.detail)
+
+        tables = {SUM + name: name for name in self.trace.tables}
+        if merged := next((node for node in kernel.loads if node.detail in tables), None):
+            write_table_update(body, parts_of, merged)
+            ids, count = (caller.pointer(f, (k, tables[merged.detail])) for k in ("ids", "count"))
+            with f.share_of(f.load(count, "i64"), "%task", threads) as own:
+                f.call(body.f, *pointers, *own, ids)
+            return
+        write_update(body, parts_of)
         size = kernel.shape[0] * row_stride(kernel.shape[1], self._target)
-        line = CACHE_LINE // self._target.itemsize
-        with f.share(size, line, "%task", self._split.threads) as (start, stop):
-            pointers = ", ".join(f"ptr {caller.pointer(f, key)}" for key in keys)
-            f.do(f"call void @{caller.module.define(body.f)}({pointers}, i64 {start}, i64 {stop})")
+        with f.share(size, CACHE_LINE // self._target.itemsize, "%task", threads) as own:
+            f.call(body.f, *pointers, *own)
+
+    def _parts_of(self, name: str) -> Parts:
+        if name == _NORM:
+            return Parts(self._split.threads, self._caller.shared.slots[name].stride)
+        is_by_shard = name in self.trace.sums
+        return Parts(self._split.shards, self._caller.private.size) if is_by_shard else Parts()
+
+    def _in_shard(self, f: Function, key: object, shard: int) -> str:
+        return f.address("%shared", (ZERO.plus(self.slot(key, shard).offset), 1))
 
     def _log_totals(self, f: Function) -> None:
-        real, totals = self._target.real, self.trace.totals
+        totals, vector = self.trace.totals, self._target.vector()
         for index, name in enumerate(totals):
-            total = "-0.0"
-            for shard in range(self._split.shards):
-                part = f.address("%shared", (Index("0", self.slot(name, shard).offset), 1))
-                total = f.get(f"fadd {real} {total}, {f.load(part, real)}")
+            total = self._parts_of(name).total(f, self._in_shard(f, name, 0), f.broadcast)
             place = (Index("%step"), len(totals)), (Index("0", index), 1)
-            f.store(total, f.address(call_field(f, "log"), *place), real)
+            number = f.get(f"extractelement {vector} {total}, i32 0")
+            f.store(number, f.address(call_field(f, "log"), *place), self._target.real)
 
 
 @functools.lru_cache(maxsize=32)

@@ -11,6 +11,7 @@ from gpunn.engines.cpu.layout import CACHE_LINE
 _FLUSH_TO_ZERO = 0x8040  # MXCSR's bits for denormal results and denormal operands
 _SPINS_BEFORE_YIELDING = 200
 _COUNTERS = "inttoptr i64 %counters to ptr"
+TASK = ("i64 %memory", "i64 %call", "i64 %step", "i64 %task")  # the last is a shard, or a part
 COUNTER_SPACING = 2 * CACHE_LINE // 8  # in int64s; neighbouring lines are fetched in pairs
 
 
@@ -67,22 +68,26 @@ def write_worker(module: Module, phases: list[str], tasks: int) -> None:
     Which thread runs a task never changes its result.
 
     Counter 0 counts finished tasks; counter 1 + t holds task t's next unclaimed phase.
+    They have already counted `earlier` steps, of other calls.
     """
-    names = ("memory", "call", "first", "last", "counters", "thread", "yield")
+    names = ("memory", "call", "first", "last", "counters", "thread", "yield", "earlier")
     f, wait = Function(module, *(f"i64 %{name}" for name in names)), _write_wait(module)
     share = _write_share(module, tasks, wait) if tasks > 1 else ""
+
+    def phases_before(step: Index | str, each: int) -> str:
+        return f.integer("mul", f.integer("add", step, "%earlier"), len(phases) * each)
 
     def step(index: Index) -> None:
         task = f"i64 %memory, i64 %call, i64 {index.variable}"
         for place, phase in enumerate(phases):
             if share:
-                number = f.integer("add", f.integer("mul", index, len(phases)), place)
+                number = f.integer("add", phases_before(index, 1), place)
                 rest = f"ptr @{phase}, i64 {number}, i64 %counters, i64 %thread, i64 %yield"
                 f.do(f"call void @{share}({task}, {rest})")
             else:
                 f.do(f"call void @{phase}({task}, i64 0)")
 
-    before, after = (f.integer("mul", end, len(phases) * tasks) for end in ("%first", "%last"))
+    before, after = (phases_before(end, tasks) for end in ("%first", "%last"))
     f.do(f"call void @{wait}(i64 %counters, i64 {before}, i64 %yield)")
     with flushing_denormals(f):
         f.loop("%first", "%last", 1, step)

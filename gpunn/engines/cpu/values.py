@@ -12,14 +12,7 @@ from gpunn.engines.trace.ir import COMPARISONS, ROW_REDUCTIONS, SCALAR, Node
 INTERLEAVED = 6  # vectors
 
 _FLOAT_TESTS = {"less": "olt", "less_equal": "ole", "equal": "oeq", "not_equal": "une"}
-_BUILTINS = {
-    "abs": "fabs",
-    "floor": "floor",
-    "sqrt": "sqrt",
-    "sin": "sin",
-    "cos": "cos",
-    "pow": "pow",
-}
+_BUILTINS = {"abs": "fabs", "floor": "floor", "sqrt": "sqrt", "pow": "pow"}
 _INTEGER_OPS = {
     "add": "add",
     "subtract": "sub",

@@ -1,4 +1,4 @@
-"""Arithmetic on float vectors. LLVM would call libm lane by lane, so exp and log are spelled out.
+"""Arithmetic on float vectors. LLVM would call libm lane by lane, so functions are spelled out.
 
 Nothing here is fast-math: NaN goes in and comes out.
 """
@@ -9,6 +9,13 @@ from gpunn.engines.cpu.builder import Function
 
 _LN2_HIGH = 0.693359375  # few bits, so that its whole multiples are exact
 _LN2_LOW = -2.1219444005469058277e-4
+# Parts that add up to π/2. All but the last have so few bits that their products with a number of
+# quarter turns are exact, up to the largest angle.
+_HALF_PI = {
+    32: (1.5703125, 4.8351287841796875e-4, 3.1385570764541626e-7, 6.077100628276710381e-11),
+    64: (1.57079632673412561417, 6.07710050630396597660e-11, 2.02226624879595063154e-21),
+}
+_LARGEST_ANGLE = {32: 2.0**13, 64: 2.0**20}
 
 
 class VectorMath:
@@ -21,6 +28,8 @@ class VectorMath:
         single = target.itemsize == 4
         self._fraction_bits, self._bias = (23, 127) if single else (52, 1023)
         self._exp_terms, self._log_terms = (7, 5) if single else (13, 11)
+        self._wave_terms = 5 if single else 9
+        self._waves: dict[str, tuple[str, str]] = {}
 
     def add(self, a: str | float, b: str | float) -> str:
         return self._binary("fadd contract", a, b)
@@ -90,6 +99,62 @@ class VectorMath:
         u = self.add(x, 1)
         lost = self.divide(self.subtract(x, self.subtract(u, 1)), u)  # what rounding u dropped
         return self.add(self.log(u), self.select(self.compare("ord", lost, 0), lost, 0))
+
+    def sin(self, x: str) -> str:
+        return self._sine_and_cosine(x)[0]
+
+    def cos(self, x: str) -> str:
+        return self._sine_and_cosine(x)[1]
+
+    def _sine_and_cosine(self, x: str) -> tuple[str, str]:
+        """A layer that needs one soon needs the other, and they share nearly all their work."""
+        if x in self._waves:
+            return self._waves[x]
+        # x = n π/2 + r. Adding this rounds to a whole number, and leaves n in the low bits.
+        rounder = 1.5 * 2**self._fraction_bits
+        rounded = self.multiply_add(x, 2 / math.pi, rounder)
+        n, r = self.subtract(rounded, rounder), x
+        for part in _HALF_PI[self._width]:
+            r = self.multiply_add(n, -part, r)
+        square, terms = self.multiply(r, r), range(self._wave_terms)
+        odd = [(-1) ** k / math.factorial(2 * k + 1) for k in terms]
+        even = [(-1) ** k / math.factorial(2 * k) for k in terms]
+        sine = self.multiply_add(self.multiply(r, square), self._polynomial(square, odd[1:]), r)
+        cosine = self._polynomial(square, even)
+
+        quarters = self._as_integers(rounded)
+        is_odd = self._integer("icmp ne", self._integer("and", quarters, 1), 0)
+        quick = (
+            self._signed(self.select(is_odd, cosine, sine), quarters),
+            self._signed(self.select(is_odd, sine, cosine), self._integer("add", quarters, 1)),
+        )
+        self._waves[x] = (
+            self._unless_large(x, "sin", quick[0]),
+            self._unless_large(x, "cos", quick[1]),
+        )
+        return self._waves[x]
+
+    def _signed(self, x: str, quarters: str) -> str:
+        """Negated in the second half of a turn."""
+        sign = self._integer("shl", self._integer("lshr", quarters, 1), self._width - 1)
+        return self._as_floats(self._f.pure(f"xor {self._integers} {self._as_integers(x)}, {sign}"))
+
+    def _unless_large(self, x: str, name: str, quick: str) -> str:
+        """Lanes with a larger angle get libm's value. It is called only if there are any."""
+        f, vector, lanes = self._f, self._type, self._f.target.lanes
+        builtin = f"@llvm.{name}.v{lanes}f{self._width}"
+        f.module.declarations[f"declare {vector} {builtin}({vector})"] = None
+        f.module.declarations[
+            f"define internal {vector} @libm_{name}({vector} %x) noinline cold nounwind {{\n"
+            f"%y = call {vector} {builtin}({vector} %x)\nret {vector} %y\n}}"
+        ] = None
+        is_large = self.compare("ogt", self.builtin("fabs", x), _LARGEST_ANGLE[self._width])
+        bits = f.pure(f"bitcast {f.target.vector('bool')} {is_large} to i{lanes}")
+        has_large, before = f.pure(f"icmp ne i{lanes} {bits}, 0"), f.block
+        with f.when(has_large):
+            slow = self.select(is_large, f.get(f"call {vector} @libm_{name}({vector} {x})"), quick)
+            inside = f.block
+        return f.get(f"phi {vector} [{quick}, %{before}], [{slow}, %{inside}]")
 
     def _split_exp(self, x: str) -> tuple[str, str]:
         """2^n and e^r - 1, where x = n log 2 + r."""

@@ -43,7 +43,7 @@ class CudaEngine:
             self._loaded = LoadedModule(module)
             self._call = cupy().empty(_CALL_BYTES, np.uint8)
         self._graphs: dict[tuple[Steps, int], Any] = {}
-        self._can_capture = not module.uses_blas  # CuPy cannot capture cuBLAS
+        self._can_capture = True
         # What is on the device already, so that it need not go up again.
         self._orders: dict[Steps, tuple[Host, Array]] = {}
         self._amounts: dict[str, Host] = {}
@@ -132,23 +132,12 @@ class CudaEngine:
         one = [*steps.gradients, steps.adjust]
         for length in _GRAPH_STEPS:
             if count >= length and self._can_capture and (steps, length) not in self._graphs:
-                self._graphs[steps, length] = self._captured(one * length)
+                graph = self._loaded.captured(one * length, self._stream, self._call)
+                self._graphs[steps, length], self._can_capture = graph, graph is not None
             while count >= length and self._can_capture:
                 self._graphs[steps, length].launch(self._stream)
                 count -= length
         self._launch(one * count)
-
-    def _captured(self, launches: list[Launch | BlasProduct]) -> Any:
-        try:
-            self._stream.begin_capture()
-            try:
-                self._launch(launches)
-            finally:  # or the stream would stay unusable
-                graph = self._stream.end_capture()
-        except RuntimeError:  # plain launches are slower, and give the same bits
-            self._can_capture = False
-            return None
-        return graph
 
     def _launch(self, launches: list[Launch | BlasProduct]) -> None:
         with self._stream:

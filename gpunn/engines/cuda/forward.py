@@ -13,11 +13,11 @@ from gpunn.engines.cuda.tasks import each_element
 from gpunn.engines.trace.capture import ForwardTrace, trace_forward
 from gpunn.interface import Array, Forward
 
-_FEW_ROWS, _MANY_ROWS = 256, 8192  # in a pass; two sizes, so that two modules serve any input
+FEW_ROWS, _MANY_ROWS = 256, 8192  # in a pass; two sizes, so that two modules serve any input
 _PASS_CELLS = 2**25  # activations
 
 
-class _Program:
+class ForwardProgram:
     """One pass, over the rows of `x` from `start`."""
 
     def __init__(self, trace: ForwardTrace, members: int) -> None:
@@ -44,7 +44,7 @@ class _Program:
         ]
 
 
-_generate = functools.lru_cache(maxsize=32)(_Program)
+_generate = functools.lru_cache(maxsize=32)(ForwardProgram)
 
 
 class CompiledForward:
@@ -59,12 +59,12 @@ class CompiledForward:
     ) -> None:
         stacked = {name: np.stack([own[name] for own in members]) for name in members[0]}
         cells = shape[1] + sum(len(array) * array.shape[2] for array in stacked.values())
-        rows = _FEW_ROWS if shape[0] <= _FEW_ROWS else _MANY_ROWS
+        rows = FEW_ROWS if shape[0] <= FEW_ROWS else _MANY_ROWS
         rows = max(1, min(rows, _PASS_CELLS // cells))
         dtype = next(iter(stacked.values())).dtype
         trace = trace_forward(forward, members[0], (rows, shape[1]), dtype)
-        self._program, self._members = _generate(trace, len(members)), len(members)
-        self._loaded = loaded = LoadedModule(module := self._program.module)
+        self.program, self._members = _generate(trace, len(members)), len(members)
+        self.loaded = loaded = LoadedModule(module := self.program.module)
 
         def run(parameters: dict[str, Host], x: Host) -> Array:
             loaded.write(parameters)
@@ -76,9 +76,7 @@ class CompiledForward:
         loaded.write(stacked)
 
     def __call__(self, x: Array) -> Array:
-        result = cupy().empty((self._members, len(x), self._program.outputs), x.dtype)
-        for start in range(0, len(x), self._program.rows):
-            self._loaded.launch(
-                self._program.launches, x, result, np.int64(start), np.int64(len(x))
-            )
+        result = cupy().empty((self._members, len(x), self.program.outputs), x.dtype)
+        for start in range(0, len(x), self.program.rows):
+            self.loaded.launch(self.program.launches, x, result, np.int64(start), np.int64(len(x)))
         return result

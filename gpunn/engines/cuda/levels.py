@@ -1,7 +1,7 @@
 """Fused kernels as tasks, in levels that each need only what earlier levels store."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from gpunn.engines.cuda.expressions import Statements, variable
 from gpunn.engines.cuda.memory import Layout
-from gpunn.engines.cuda.moves import move_stages
+from gpunn.engines.cuda.moves import merging, move_stages
 from gpunn.engines.cuda.sums import Sum, Tail
-from gpunn.engines.cuda.tasks import Task, elementwise, row_pass
+from gpunn.engines.cuda.tasks import Task, each_element, elementwise, row_pass
+from gpunn.engines.trace.capture import IDS, SUM, VALUES, StepTrace, trace_norm
 from gpunn.engines.trace.fusion import Kernel, fuse, fuse_in_place
 from gpunn.engines.trace.ir import MOVES, Graph, Node, name_of, product_sizes
 
@@ -43,14 +44,50 @@ def levels_of(graph: Graph, memory: Layout, *, in_one_block: bool = False) -> li
     return [levels[level] for level in range(len(levels))]
 
 
-def updates_in_place(graph: Graph, memory: Layout, copies: Mapping[str, object]) -> list[Task]:
+def between_halves(trace: StepTrace, memory: Layout, *, in_one_block: bool = False) -> list[Level]:
+    """What `adjust` needs beyond the sums: each table's gradient by id, and the norm."""
+    merges: Level = []
+    shapes = trace.gradient_shapes
+    for name in trace.tables:
+        shape = shapes[SUM + name] = memory.slots[VALUES + name].shape
+        memory.place({SUM + name: shape, ("first ids", name): (shape[0], 1)})
+        keys = VALUES + name, IDS + name, SUM + name, ("first ids", name)
+        merges.append(merging(shape, *map(memory.pointer, keys)))
+    levels = [merges] if merges else []
+    if trace.measures:
+        norm = trace_norm(shapes, trace.gradients.dtype)
+        levels += levels_of(norm, memory, in_one_block=in_one_block)
+    return levels
+
+
+def updates_in_place(
+    graph: Graph, memory: Layout, copies: Mapping[str, object], tables: Collection[str] = ()
+) -> list[Task]:
     """`copies` has the keys of the inputs that are read from somewhere other than their own."""
 
     def array(node: Node) -> str:
         is_copied = node.op == "input" and node.detail in copies
         return memory.pointer(copies[node.detail] if is_copied else name_of(node))
 
-    return [elementwise(k, Statements(k, array, graph.dtype)) for k in fuse_in_place(graph)]
+    def task(kernel: Kernel) -> Task:
+        loaded = {node.detail for node in kernel.loads}
+        table = next((name for name in tables if SUM + name in loaded), None)
+        if table is None:
+            return elementwise(kernel, Statements(kernel, array, graph.dtype))
+
+        def by_id(node: Node) -> str:
+            """`row` counts the batch's rows, so a table is shifted to put the id's row there."""
+            is_table = node.shape == kernel.shape and node.detail != SUM + table
+            return f"({array(node)} + (id - row) * {node.shape[1]})" if is_table else array(node)
+
+        code = f"""
+            const long long id = (int){memory.pointer(("first ids", table))}[row];
+            if (id >= 0) {{
+                {Statements(kernel, by_id, graph.dtype).store(kernel.stores)}
+            }}"""
+        return each_element(memory.slots[SUM + table].shape, code)
+
+    return list(map(task, fuse_in_place(graph)))
 
 
 def _stages(kernel: Kernel, memory: Layout, dtype: str, in_one_block: bool) -> list[Level]:

@@ -19,12 +19,12 @@ _checked: weakref.WeakKeyDictionary[Module, set[Device]] = weakref.WeakKeyDictio
 
 
 class LoadedModule:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, arena: Array = None) -> None:
         self._module, self._memory = module, module.memory
         with _as_compile_error():
             compiled = cupy().RawModule(code=module.source)
             self._kernels = {name: compiled.get_function(name) for name in module.kernels}
-        self._arena = cupy().empty(self._memory.size, module.dtype)
+        self.arena = cupy().empty(self._memory.size, module.dtype) if arena is None else arena
 
     def check_once(self, device: Device, check: Callable[[], None]) -> None:
         if device not in _checked.setdefault(self._module, set()):
@@ -45,16 +45,29 @@ class LoadedModule:
         for launch in launches:
             if isinstance(launch, Launch):
                 grid = launch.blocks, self._memory.members
-                self._kernels[launch.name](grid, (THREADS,), (self._arena, *arguments))
+                self._kernels[launch.name](grid, (THREADS,), (self.arena, *arguments))
             else:
                 *operands, out = (self._array(key)[0] for key in launch.arrays)
                 left, right = (m.T if t else m for m, t in zip(operands, launch.transposed))
                 cupy().matmul(left, right, out=out)
 
+    def captured(self, launches: Iterable[Launch | BlasProduct], stream: Any, call: Array) -> Any:
+        """A graph of these launches, or None. Plain launches are slower, and give the same bits."""
+        if self._module.uses_blas:  # CuPy cannot capture cuBLAS
+            return None
+        try:
+            stream.begin_capture()
+            try:
+                with stream:
+                    self.launch(launches, call)
+            finally:  # or the stream would stay unusable
+                graph = stream.end_capture()
+        except RuntimeError:
+            return None
+        return graph
+
     def _array(self, key: object) -> Array:
-        slot = self._memory.slots[key]
-        flat = self._arena[slot.offset : slot.offset + slot.members * slot.size]
-        return flat.reshape(slot.members, *slot.shape)
+        return self._memory.view(self.arena, key)
 
 
 @contextlib.contextmanager

@@ -32,6 +32,11 @@ class Layout:
                 slot = self.slots[key] = Slot(self.size, 1 if is_common else self.members, shape)
                 self.size += -(-slot.members * slot.size // self._alignment) * self._alignment
 
+    def view(self, arena: Any, key: object) -> Any:
+        slot = self.slots[key]
+        flat = arena[slot.offset : slot.offset + slot.members * slot.size]
+        return flat.reshape(slot.members, *slot.shape)
+
     def pointer(self, key: object) -> str:
         """The C expression for `member`'s array."""
         slot = self.slots[key]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from gpunn.engines.cuda.expressions import Statements, variable
 from gpunn.engines.cuda.tasks import Task, each_element, elementwise
 from gpunn.engines.trace.fusion import Kernel
-from gpunn.engines.trace.ir import Node
+from gpunn.engines.trace.ir import Node, Shape
 
 
 def move_stages(
@@ -28,20 +28,36 @@ def move_stages(
 
     if head.op == "take":
         return [with_tail(f"{source}[(size_t){id_of('row')} * {width} + column]")]
-    # The first row with an id adds up all that have it, so that no sum needs atomics.
-    result, rows = array(kernel.stores[0]), head.args[0].shape[0]
-    add_up = f"""
+    result = array(kernel.stores[0])
+    store = f"{result}[(size_t)id * {width} + column] = total;"
+    stages = [
+        each_element(head.shape, f"{result}[index] = 0;"),
+        each_element(head.args[0].shape, _by_first_row(head.args[0].shape, source, id_of, store)),
+    ]
+    return stages if kernel.is_bare else [*stages, with_tail(f"{result}[index]")]
+
+
+def merging(shape: Shape, values: str, ids: str, merged: str, first_ids: str) -> Task:
+    """In `merged`, the first row with an id has their sum. Other rows have 0, and an id of -1."""
+    store = "if (id >= 0) sum = total, first_id = id;"
+    code = f"""
+        real sum = 0, first_id = -1;
+        {_by_first_row(shape, values, lambda row: f"(int){ids}[{row}]", store)}
+        {merged}[index] = sum;
+        if (column == 0) {first_ids}[row] = first_id;"""
+    return each_element(shape, code)
+
+
+def _by_first_row(shape: Shape, values: str, id_of: Callable[[str], str], store: str) -> str:
+    """The first row with an `id` finds the `total` of all that have it, so none needs atomics."""
+    rows, width = shape
+    return f"""
         const int id = {id_of("row")};
         int other = 0;
         while ({id_of("other")} != id) ++other;
         if (other == row) {{
             real total = 0;
             for (; other < {rows}; ++other)
-                if ({id_of("other")} == id) total += {source}[(size_t)other * {width} + column];
-            {result}[(size_t)id * {width} + column] = total;
+                if ({id_of("other")} == id) total += {values}[(size_t)other * {width} + column];
+            {store}
         }}"""
-    stages = [
-        each_element(head.shape, f"{result}[index] = 0;"),
-        each_element((rows, width), add_up),
-    ]
-    return stages if kernel.is_bare else [*stages, with_tail(f"{result}[index]")]

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from gpunn.engines.cuda.call import CallFormat
-from gpunn.engines.cuda.levels import Level, levels_of, updates_in_place
+from gpunn.engines.cuda.levels import Level, between_halves, levels_of, updates_in_place
 from gpunn.engines.cuda.memory import Layout
 from gpunn.engines.cuda.module import Launch, Module
 from gpunn.engines.cuda.tasks import THREADS, WARP, Task, each_element, on_one_thread
@@ -44,6 +44,7 @@ class Steps:
         self.gradients = [
             module.add_tasks("gather", gather),
             *module.add_levels(levels_of(trace.gradients, memory)),
+            *module.add_levels(between_halves(trace, memory)),
         ]
         adjust = self._adjust(memory, "const int cursor = call->cursors[member]++;")
         self.adjust = module.add_tasks("adjust", adjust)
@@ -86,7 +87,8 @@ class Steps:
             f"log[{index}] = (goes_on ? log[{index}] : 0) + *{memory.pointer(name)};"
             for index, name in enumerate(totals)
         ]
-        return [*updates_in_place(self.trace.adjust, memory, self._copies), on_one_thread(lines)]
+        updates = updates_in_place(self.trace.adjust, memory, self._copies, self.trace.tables)
+        return [*updates, on_one_thread(lines)]
 
     def _in_one_block(self) -> Launch | None:
         """The same tasks in turn, in shared memory, with a barrier for each launch."""
@@ -96,6 +98,7 @@ class Steps:
         memory.place(variables)
         self._place_batch(memory)
         levels = levels_of(trace.gradients, memory, in_one_block=True)
+        levels += between_halves(trace, memory, in_one_block=True)
         if memory.size * np.dtype(self._module.dtype).itemsize > _SHARED_BYTES:
             return None
 

@@ -8,14 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.engines.base import Job
+from gpunn.engines.base import Job, squared_norm
 from gpunn.engines.trace.independence import require_independent_rows, require_same_work
 from gpunn.engines.trace.ir import SCALAR, Graph, Kind, Shape
+from gpunn.engines.trace.traced import Traced
 from gpunn.engines.trace.tracer import Tracer
 from gpunn.errors import TraceError
-from gpunn.interface import Arrays, Evaluate, Forward, Rows
+from gpunn.interface import SQUARED_NORM, USES, Arrays, Evaluate, Forward, Rows
 
 SUM = "sum."  # prefixes the outputs of `gradients`, which are inputs of `adjust`
+# A table's gradient is instead a row for each of the batch's, with its id, or -1 if it is absent.
+VALUES, IDS = "values.", "ids."
 _ODD_ROW_COUNTS = 10_007, 10_009  # unlike any other size in a trace
 
 
@@ -31,6 +34,20 @@ class StepTrace:
     updates: dict[str, Graph] = field(compare=False)  # their amount comes in as "rate"
 
     @property
+    def measures(self) -> bool:
+        return any(node.detail == SUM + SQUARED_NORM for node in self.adjust.live())
+
+    @property
+    def tables(self) -> list[str]:
+        """The parameters of which a step reads and changes only a few rows."""
+        return [name for name in self.variables if IDS + name in self.gradients.outputs]
+
+    @property
+    def gradient_shapes(self) -> dict[str, Shape]:
+        """Of the other parameters' sums."""
+        return {n: s for n, s in self.sums.items() if n.removeprefix(SUM) in self.variables}
+
+    @property
     def is_sparse(self) -> bool:
         return any(node.kind == "sparse" for node in self.gradients.live())
 
@@ -40,12 +57,15 @@ class StepTrace:
 
     @property
     def sums(self) -> dict[str, Shape]:
-        return {name: node.shape for name, node in self.gradients.outputs.items()}
+        outputs = self.gradients.outputs
+        return {name: node.shape for name, node in outputs.items() if name.startswith(SUM)}
 
     @property
     def totals(self) -> list[str]:
         """The sums that are logged at each step, since they are no parameter's gradient."""
-        return [name for name in self.sums if name.removeprefix(SUM) not in self.variables]
+        owners = {name: name.removeprefix(SUM).removesuffix(USES) for name in self.sums}
+        totals = [name for name, owner in owners.items() if owner not in self.variables]
+        return totals + [SUM + SQUARED_NORM] * self.measures
 
     @property
     def scalars(self) -> list[str]:
@@ -71,9 +91,8 @@ def _remembered(trace: Callable[[Job, int], StepTrace]) -> Callable[[Job, int], 
     @functools.wraps(trace)
     def remembering(job: Job, rows: int) -> StepTrace:
         shapes = tuple((name, a.shape[1:]) for name, a in (job.parameters | job.state).items())
-        found = (
-            slot((job.key, shapes, job.targets, job.dtype, job.is_sparse, rows)) if job.key else []
-        )
+        form = job.batch, job.targets, job.dtype, job.is_sparse, job.is_shared, job.measures
+        found = slot((job.key, shapes, form, rows)) if job.key else []
         if not found:
             found.append(trace(job, rows))
         return found[0]
@@ -88,6 +107,12 @@ def trace_step(job: Job, rows: int) -> StepTrace:
     updates = {name: Tracer(job.dtype) for name in job.updates}
     with _explained():
         sums = {n.removeprefix(SUM): adjust.input(n, s.shape) for n, s in gradients.outputs.items()}
+        for name in () if job.is_shared else job.parameters:
+            if name + USES in sums and sums[name].shape[0] > job.batch:
+                _keep_rows_apart(gradients, name)
+                sums[name + USES] = adjust.ones(sums[name].shape)
+        if job.measures:
+            sums[SQUARED_NORM] = adjust.input(SUM + SQUARED_NORM, SCALAR)
         rate = adjust.input("rate", SCALAR)
         _output(adjust, job.step.adjust(_variables(job, adjust), sums, rate, adjust))
         for name, xp in updates.items():
@@ -103,6 +128,23 @@ def trace_evaluation(job: Job, rows: int) -> StepTrace:
     """
     assert job.evaluate is not None
     return _assembled(job, rows, _trace_sums(job, job.evaluate, rows), Graph(job.dtype.name), {})
+
+
+def trace_norm(shapes: dict[str, Shape], dtype: str) -> Graph:
+    """From these sums to their squared norm."""
+    xp = Tracer(np.dtype(dtype))
+    xp.output(SUM + SQUARED_NORM, squared_norm((xp.input(*item) for item in shapes.items()), xp))
+    return xp.graph
+
+
+def _keep_rows_apart(gradients: Graph, name: str) -> None:
+    """Stop short of adding a table's gradient up by id, which would touch each of its rows."""
+    del gradients.outputs[SUM + name + USES]
+    xp, (total,) = Tracer(np.dtype(gradients.dtype)), gradients.outputs.pop(SUM + name).args
+    xp.graph = gradients
+    values, ids = (Traced(xp, node) for node in total.args)
+    xp.output(VALUES + name, values)
+    xp.output(IDS + name, xp.where(xp.input("weight", ids.node.shape) > 0, ids, -1.0))
 
 
 def _row_shapes(job: Job, rows: int) -> dict[str, Shape]:

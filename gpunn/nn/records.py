@@ -11,7 +11,7 @@ from gpunn.errors import InputError, ModelFileError
 from gpunn.interface import Arrays
 from gpunn.network.activations import ACTIVATIONS
 from gpunn.network.base import Layer
-from gpunn.network.containers import Residual, Sequential
+from gpunn.network.containers import Residual, Sequential, as_sequential
 from gpunn.network.layers import Activation, Dense, Dropout, Embedding, Fourier, LayerNorm
 from gpunn.network.network import Network, own_parts
 from gpunn.network.own import Own, OwnActivation, name_of_part
@@ -53,7 +53,7 @@ def restore_layers(record: dict[str, Any], given: list[Own]) -> Sequential:
         how = f"activation={first}" + "()" * first[0].isupper() if is_activation else "layers=[...]"
         raise ModelFileError(
             f"This model was trained with your own {listed}, and a file holds no code. Pass that "
-            f"again, as in training: gpunn.load(path, {how})."
+            f"again, as in training: load(path, {how})."
         )
     restored: Sequential = _restored(record, iter(given))
     return restored
@@ -61,7 +61,7 @@ def restore_layers(record: dict[str, Any], given: list[Own]) -> Sequential:
 
 def require_same_layers(restored: Sequential, given: Any) -> None:
     """The user may give all the layers, with or without the last, or only their own."""
-    layers = Sequential(given or [])
+    layers = as_sequential(given or [])
     are_own = all(isinstance(getattr(layer, "function", layer), Own) for layer in layers)
     if not are_own and layers not in (restored, restored[:-1]):
         raise ModelFileError(f"You passed {layers}, but the file has {restored}. Pass those.")
@@ -80,6 +80,21 @@ def own_fingerprint(network: Network, parameters: Arrays) -> Host:
             }
             outputs.append(leaf.layer.forward(own, x, CPU.xp)[0][:, :16])
     return np.concatenate(outputs, axis=None)
+
+
+def require_same_parts(network: Network, parameters: Arrays, fingerprint: Host | None) -> None:
+    """A file from before format 3 has no fingerprint."""
+    shapes = {name: declared.matrix_shape for name, declared in network.parameters.items()}
+    is_same = shapes == {name: array.shape for name, array in parameters.items()}
+    if is_same and fingerprint is not None:
+        found = own_fingerprint(network, parameters)
+        is_same = found.shape == fingerprint.shape
+        is_same = is_same and np.allclose(found, fingerprint, equal_nan=True)
+    if not is_same:
+        raise ModelFileError(
+            "The layers or activation that you passed do not compute what this model's own did. "
+            "Pass the same ones, with the same settings."
+        )
 
 
 def _restored(record: dict[str, Any], given: Iterator[Own]) -> Any:

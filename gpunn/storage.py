@@ -15,7 +15,7 @@ _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON heade
 
 
 def pack(kind: str, description: Any, arrays: dict[str, Host]) -> bytes:
-    """`kind` is "model" or "checkpoint"."""
+    """`kind` is "model", "checkpoint" or "learner"."""
     text = json.dumps(description, default=lambda values: values.tolist())
     arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     metadata = {"gpunn": str(FORMAT_VERSION), kind: text, "sha256": _checksum(text, arrays)}
