@@ -16,29 +16,40 @@ T = TypeVar("T", covariant=True)
 Lock: TypeAlias = contextlib.AbstractContextManager[Any]
 
 
-_turn = threading.RLock()  # forks take turns, and no lock is added during one
+_forking = threading.RLock()  # forks take turns
+_adding = threading.RLock()
+# A thread may take these in this order, so a fork must too.
+_outer: weakref.WeakSet[Lock] = weakref.WeakSet()
 _by_thread: weakref.WeakKeyDictionary[threading.Thread, Lock] = weakref.WeakKeyDictionary()
-_shared: list[Lock] = []
+_inner: list[Lock] = []
 _held = contextlib.ExitStack()
 
 
-def hold_across_forks(lock: Lock) -> None:
-    """Make each fork wait for `lock`, so that no other thread has it at that moment."""
-    _shared.append(lock)
+def new_lock() -> Lock:
+    """One for an object's state, which each fork waits for. Take several in the order of `id`."""
+    with _forking:
+        _outer.add(lock := threading.RLock())
+    return lock
 
 
 def delaying_forks() -> Lock:
     """For work that calls BLAS, which hangs a fork that comes in the middle of a product."""
     if (thread := threading.current_thread()) not in _by_thread:
-        with _turn:
+        with _adding:
             _by_thread[thread] = threading.RLock()
     return _by_thread[thread]
 
 
+def hold_across_forks(lock: Lock) -> None:
+    """Make each fork wait for a library's lock, whose holder takes no other."""
+    _inner.append(lock)
+
+
 def _take_every_lock() -> None:
-    _held.enter_context(_turn)
-    # Threads' own come first, since a thread that has its own may yet need a shared one.
-    for lock in [*_by_thread.values(), *_shared]:
+    _held.enter_context(_forking)
+    for lock in [*sorted(_outer, key=id), _adding]:
+        _held.enter_context(lock)
+    for lock in [*_by_thread.values(), *_inner]:
         _held.enter_context(lock)
 
 

@@ -11,6 +11,7 @@ Arrays: TypeAlias = dict[str, Array]
 # `adjust` must leave those rows as they are, so an engine may skip them.
 USES = ".uses"
 SQUARED_NORM = "squared_norm"  # of all the parameters' sums; an engine adds it if a job asks
+NORM_UNIT = 2.0**24  # it is in these units, or a large gradient's square would overflow float32
 
 
 class Rows(NamedTuple):

@@ -11,6 +11,7 @@ from gpunn.backend.device import Host
 from gpunn.errors import ModelFileError
 
 FORMAT_VERSION = 3
+_OPENED_BY = {"model": "gpunn.load", "checkpoint": "checkpoint=", "learner": "nn.Learner.load"}
 _LENGTH_BYTES = 8  # a safetensors file starts with the length of its JSON header
 
 
@@ -29,7 +30,13 @@ def unpack(kind: str, content: bytes, name: str) -> tuple[Any, dict[str, Host], 
         arrays = safetensors.numpy.load(content)
         end = _LENGTH_BYTES + int.from_bytes(content[:_LENGTH_BYTES], "little")
         metadata = json.loads(content[_LENGTH_BYTES:end])["__metadata__"]
+        for other in (_OPENED_BY.keys() & metadata) - {kind}:
+            raise ModelFileError(
+                f"{name} is not a gpunn {kind} but a {other}. Open it with {_OPENED_BY[other]}."
+            )
         version, text, checksum = int(metadata["gpunn"]), metadata[kind], metadata["sha256"]
+    except ModelFileError:
+        raise
     except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
         raise ModelFileError(f"{damaged} ({error}). Check its name, or copy it again.") from error
     check_version(name, version)

@@ -42,7 +42,7 @@ def test_a_converged_job_that_stops_short_is_flagged(monkeypatch):
         epochs = min(options["epochs"], 1000 if options["engine"] == "eager" else 5000)
         return gpunn.train(X, y, **options | {"epochs": epochs})
 
-    monkeypatch.setattr("gpunn.bench.compare.train", train)
+    monkeypatch.setattr("gpunn.bench.jobs.train", train)
     comparison = gpunn.compare_devices(workload="classic", devices=["cpu"], repeats=1)
     assert [timing.agrees for timing in comparison.timings] == [True, False]
 
@@ -61,7 +61,7 @@ def test_a_sweep_reaches_train(swept, own_data, monkeypatch):
         seen.append((options | {"rows": len(X), "width": np.ravel(options["hidden"])[0]})[swept])
         return gpunn.train(X, y, **options)
 
-    monkeypatch.setattr("gpunn.bench.compare.train", watched)
+    monkeypatch.setattr("gpunn.bench.jobs.train", watched)
     monkeypatch.setattr("gpunn.bench.compare._SETTLE_SECONDS", 0)
     X, _ = blobs()
     data = {"X": pd.DataFrame(X), "y": X[:, 0]} if own_data else {"sizes": (3, 4, 1), "rows": 40}

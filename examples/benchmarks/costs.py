@@ -172,17 +172,6 @@ def large_frames():
         print(f"{options}: {large / small:.2f} times as long, or {streamed / small:.2f} streamed")
 
 
-def partial_fits():
-    from gpunn.sklearn import MLPClassifier
-
-    X, y = replace(TABULAR, rows=200).data()
-    ours, theirs = (
-        warm(partial(model.partial_fit, X, y, classes=range(7)), 300)
-        for model in (MLPClassifier(random_state=0), their_classifier(1))
-    )
-    print(f"partial_fit on 200 rows: {ours * 1e3:.2f} ms, {ours / theirs:.2f} of theirs")
-
-
 def between_epochs():
     """The share of a default fit's epochs that is spent outside the engine's native code."""
     X, y = replace(TABULAR, rows=10_000, sizes=(20, 3)).data()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.interface import USES, Array, Evaluate, Namespace, Step, Update
+from gpunn.interface import NORM_UNIT, USES, Array, Evaluate, Namespace, Step, Update
 
 Stacked: TypeAlias = dict[str, Host]  # each array is (members, rows, columns)
 ABSENT = -1  # fills the end of a short batch in a row order
@@ -104,4 +104,4 @@ def summed(totals: dict[str, Host], starts: Host) -> dict[str, Host]:
 
 
 def squared_norm(arrays: Iterable[Array], xp: Namespace) -> Array:
-    return sum(xp.sum(array * array, keepdims=True) for array in arrays)
+    return sum(xp.sum(xp.square(array * (1 / NORM_UNIT)), keepdims=True) for array in arrays)

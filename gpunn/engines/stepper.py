@@ -1,6 +1,7 @@
 """What every engine offers a user's own loop: one batch at a time, of any number of rows."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,6 +10,8 @@ from gpunn.backend.arrays import as_dense, is_sparse
 from gpunn.backend.device import CPU, Device, to_host
 from gpunn.engines.base import Job, Stacked
 from gpunn.engines.eager import EagerEngine
+from gpunn.engines.trace.capture import trace_forward, trace_step
+from gpunn.errors import InputError
 from gpunn.interface import Array, Forward, Rows
 
 _LEAST_CAPACITY = 16
@@ -29,7 +32,7 @@ class Stepper(Protocol):
         """Take one step, and return its totals: those of `gradients` in order, then the norm."""
 
     def map(self, function: Forward, x: Array) -> Array:
-        """A function of the parameters and of each row. Pass the same object each time."""
+        """A function of the parameters and of each dense row. Pass the same object each time."""
 
     def read(self, names: Iterable[str]) -> Stacked: ...
 
@@ -45,6 +48,33 @@ def capacity_for(rows: int, usual: int) -> int:
         return rows
     power = max(_LEAST_CAPACITY, 1 << (rows - 1).bit_length())
     return power * 3 // 4 if _HALVES_FROM < rows <= power * 3 // 4 else power
+
+
+class FixedCode:
+    """Each size is traced when it first comes. By then, a user's function must not have changed."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = replace(job, batch=2)
+        self._first: dict[Any, tuple[Callable[[], Any], Any]] = {}
+
+    def before_step(self, targets: int) -> None:
+        self._compare(targets, lambda: trace_step(replace(self._job, targets=targets), 2))
+
+    def before_map(self, function: Forward, width: int) -> None:
+        parameters = {name: array[0] for name, array in self._job.parameters.items()}
+        dtype = self._job.dtype
+        self._compare(function, lambda: trace_forward(function, parameters, (2, width), dtype))
+
+    def _compare(self, key: Any, trace: Callable[[], Any]) -> None:
+        if self._job.key:  # it has no part that is the user's own
+            return
+        if any(again() != first for again, first in self._first.values()):
+            raise InputError(
+                "A number that your own layer, loss or optimizer uses has changed since this "
+                "learner compiled it. Pass such a number in y, or go on with learner.copy()."
+            )
+        if key not in self._first:
+            self._first[key] = trace, trace()
 
 
 class EagerStepper(EagerEngine):
@@ -66,7 +96,7 @@ class EagerStepper(EagerEngine):
         parameters = {name: self._variables[0][name] for name in self.job.parameters}
         with self._device.current(), self._device.limited_to(self._threads):
             size = max(1, _MAPPED_CELLS // x.shape[1])
-            parts = (as_dense(x[start : start + size]) for start in range(0, x.shape[0], size))
+            parts = (x[start : start + size] for start in range(0, x.shape[0], size))
             results = [function(parameters, self._taken(part), self._xp) for part in parts]
             return np.concatenate(list(map(to_host, results)), dtype=self._dtype)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gpunn.interface import SQUARED_NORM, Array, Arrays, Namespace, Rows
+from gpunn.interface import NORM_UNIT, SQUARED_NORM, Array, Arrays, Namespace, Rows
 from gpunn.network.links import RANGES
 from gpunn.network.losses import CrossEntropy, Loss
 from gpunn.network.network import Network
@@ -28,8 +28,8 @@ class GuardedStep(TrainingStep):
 
     def gradients(self, variables: Arrays, rows: Rows, xp: Namespace) -> Arrays:
         is_bad = (rows.weight < 0) | self.has_bad_target(rows.y, xp)
-        if self.network.embedding:
-            is_bad = is_bad | _any(self.network.embedding.bad_ids(rows.x, xp), rows.weight, xp)
+        if not self.network.starts_dense:  # or else a bad x spoils that layer's gradient
+            is_bad = is_bad | xp.isnan(_marks(self.network, rows.x, xp))
         weight = xp.where(is_bad, xp.nan, rows.weight)
         return super().gradients(variables, rows._replace(weight=weight), xp)
 
@@ -47,7 +47,7 @@ class GuardedStep(TrainingStep):
         weight = sums["weight"]
         is_sound = (xp.abs(sums["loss"]) < xp.inf) & (sums[SQUARED_NORM] < xp.inf) & (weight > 0)
         if "clip_norm" in variables:
-            norm = xp.sqrt(sums[SQUARED_NORM]) / weight
+            norm = xp.sqrt(sums[SQUARED_NORM]) / weight * NORM_UNIT
             excess = xp.maximum((norm + _NORM_EPSILON) / variables["clip_norm"], 1.0)
             sums = sums | {"weight": weight * excess}  # each gradient is divided by this
         changed = only_where(is_sound, super().adjust(variables, sums, rate, xp), variables, xp)

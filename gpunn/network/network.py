@@ -52,6 +52,14 @@ class Network:
         first = self.leaves[0].layer if self.leaves else None
         return first if isinstance(first, Embedding) else None
 
+    @property
+    def starts_dense(self) -> bool:
+        """Whether x goes only into a dense layer, and so may be sparse."""
+        first = self.layers
+        while type(first) is Sequential and len(first):
+            first = first[0]
+        return isinstance(first, Dense)
+
     def outputs(self, parameters: Arrays, x: Array, xp: Namespace) -> Array:
         return self.layers.forward(parameters, x, xp)[0]
 

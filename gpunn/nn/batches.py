@@ -47,7 +47,7 @@ def as_rows(name: str, given: Any, width: int, device: Device) -> Array:
 
 def as_columns(name: str, given: Any, rows: int, device: Device) -> Array:
     array = as_dense(as_numbers(name, given, device))
-    if array.ndim not in (1, 2) or len(array) != rows or not array.size:
+    if array.ndim not in (1, 2) or len(array) != rows or 0 in array.shape[1:]:
         raise InputError(
             f"{name} must have a value or a row for each of the {rows:,} rows of x, but its shape "
             f"is {array.shape}."

@@ -18,7 +18,7 @@ from gpunn.interface import Array, Forward
 from gpunn.network.containers import Sequential
 from gpunn.network.dropout import step_key
 from gpunn.network.guarded_step import GuardedForward, GuardedStep, InputGradients
-from gpunn.network.layers import Activation, Dense
+from gpunn.network.layers import Activation
 from gpunn.network.losses import CrossEntropy
 from gpunn.network.network import Network, own_parts
 from gpunn.network.optimizers import as_optimizer
@@ -53,6 +53,11 @@ class Learner:
         precision: "full" or "mixed". No device has a faster format yet, so both are "full".
     """
 
+    # With no other attributes, setting one such as clip_norm is an error, and not ignored.
+    __slots__ = (
+        *("_state", "_network", "_forward", "_input_gradients", "_learning_rate", "_key"),
+        *("_row", "_shapes", "_checked_form", "_target_widths", "__weakref__"),
+    )
     _state: LearnerState
     _checked_form: Any
     _key: int  # for the next step's dropout
@@ -112,12 +117,13 @@ class Learner:
             self._checked_form = form or None
         elif y.ndim == 1:
             y = y[:, None]
+        shares = None
         if weight is not None:
-            weight = self._weights(weight, len(y))
+            weight, shares = self._weights(weight, len(y))
         with (state := self._state).lock:
             if not state.stepper.is_waiting and device_of(x) == device_of(y) == CPU:
                 self._require_good(x, y, weight)  # the GPU would say so only later
-            totals = state.take_step(x, y, weight, self._learning_rate, self._key)
+            totals = state.take_step(x, y, shares, self._learning_rate, self._key)
             if state.stepper.is_waiting:
                 loss, total_weight, squared_norm = totals
                 if not (math.isfinite(loss + squared_norm) and total_weight):
@@ -137,6 +143,9 @@ class Learner:
                 return output
             return self._finished(output, x, {"x": x})
         rows = self._rows(x)
+        if is_sparse(rows):  # made dense, they might not fit in memory
+            batches.require_good_values(self._network, self._state.dtype, {"x": rows})
+            return self._network.outputs(self.parameters, rows.astype(self._state.dtype), CPU.xp)
         return self._mapped(self._forward, rows, self._network.width, x, {"x": rows})
 
     def input_gradients(self, x: Any, d_output: Any) -> Any:
@@ -285,7 +294,7 @@ class Learner:
         self._checked_form = None
         self._target_widths: set[int] = set()
         if any(own_parts([network.layers])):  # so that `engine` is known from the start
-            self.input_gradients(np.zeros((1, network.inputs)), np.zeros((1, network.width)))
+            self._state.map(self._input_gradients, np.zeros((1, network.inputs + network.width)))
 
     def _snapshot(self) -> tuple[dict[str, Host], dict[str, Any]]:
         state = self._state
@@ -297,7 +306,7 @@ class Learner:
 
     def _rows(self, x: Any) -> Array:
         x = batches.as_rows("x", x, self._network.inputs, self._state.placement.device)
-        return x if is_sparse(x) and type(self._network.leaves[0].layer) is Dense else as_dense(x)
+        return x if is_sparse(x) and self._network.starts_dense else as_dense(x)
 
     def _targets(self, given: Any, rows: int) -> Array:
         if not rows:
@@ -308,11 +317,13 @@ class Learner:
             self._target_widths.add(y.shape[1])
         return y
 
-    def _weights(self, given: Any, rows: int) -> Array:
+    def _weights(self, given: Any, rows: int) -> tuple[Array, Array]:
+        """As given, and scaled so that their sums neither overflow nor vanish."""
         device = self._state.placement.device
-        return batches.as_rows(
-            "weight", batches.as_columns("weight", given, rows, device), 1, device
-        )
+        weight = batches.as_columns("weight", given, rows, device)
+        weight = batches.as_rows("weight", weight, 1, device).astype(float)
+        with np.errstate(all="ignore"), device_of(weight).current():
+            return weight, weight / abs(weight).max()
 
     def _require_good(self, x: Array, y: Array, weight: Array | None) -> None:
         batches.require_good_batch(self._state.step, self._state.dtype, x, y, weight)
@@ -339,6 +350,10 @@ class Learner:
             self._state.raise_if_refused()
             if _has_nan(result):
                 batches.require_good_values(self._network, self._state.dtype, arrays)
+                raise DivergenceError(
+                    "The network gives NaN for these rows. Scale x; or if learning has blown up, "
+                    "go back to earlier parameters and lower learning_rate."
+                )
         return like(result, given)
 
 

@@ -1,6 +1,5 @@
 """A learner's variables on their engine. Its callers have checked their arguments."""
 
-import threading
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,6 +11,7 @@ from gpunn.backend.device import Device, Host
 from gpunn.engines.base import Job
 from gpunn.engines.stepper import Stepper, start_stepper
 from gpunn.errors import CompileError, DivergenceError, GpunnWarning
+from gpunn.forking import new_lock
 from gpunn.interface import Array, Forward
 from gpunn.network.guarded_step import GuardedStep
 
@@ -27,7 +27,7 @@ class LearnerState:
     """Any thread may use it. Variables are matrices; any not given are 0."""
 
     def __init__(self, step: GuardedStep, variables: dict[str, Host], placement: Placement) -> None:
-        self.step, self.placement, self.lock = step, placement, threading.RLock()
+        self.step, self.placement, self.lock = step, placement, new_lock()
         network, device = step.network, placement.device
         self.dtype = variables["learning_rate"].dtype
         shapes = {name: declared.matrix_shape for name, declared in network.parameters.items()}
@@ -79,9 +79,9 @@ class LearnerState:
         return self.stepper
 
     def follow(self, other: "LearnerState", share: float) -> None:
-        first, second = sorted([self, other], key=id)  # so that two calls cannot block each other
+        first, second = sorted([self.lock, other.lock], key=id)
         device, names = self.placement.device, self.step.network.parameters
-        with first.lock, second.lock, device.current(), np.errstate(all="ignore"):
+        with first, second, device.current(), np.errstate(all="ignore"):
             if self._kind != other._kind:
                 ours, theirs = self.read(names), other.read(names)
                 self.write(

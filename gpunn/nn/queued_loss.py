@@ -41,5 +41,17 @@ class QueuedLoss(NDArrayOperatorsMixin):
     def __round__(self, digits: int | None = None) -> float:
         return round(float(self), digits)
 
+    def __int__(self) -> int:
+        return int(float(self))
+
+    def __bool__(self) -> bool:
+        return bool(float(self))
+
+    def __hash__(self) -> int:
+        return hash(float(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return float, (float(self),)
+
     def __repr__(self) -> str:
         return repr(float(self))

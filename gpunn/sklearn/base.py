@@ -130,9 +130,11 @@ class BaseMLP(Parameters, Versioned, ABC):
         self._seed(is_new)
         if is_new:
             self._begin(sizes, dtype)
-        elif [np.shape(w) for w in self.coefs_] != list(pairwise(sizes)):
+        shapes = [np.shape(array) for array in (*self.coefs_, *self.intercepts_)]
+        if shapes != [*pairwise(sizes), *zip(sizes[1:])]:
             raise InputError(
-                f"coefs_ do not fit layers of {sizes}. Fit afresh, with no warm start."
+                f"coefs_ do not fit layers of {sizes}, or intercepts_ do not. Fit afresh, with no "
+                "warm start."
             )
         weight = self._row_weights(y, sample_weight)
         if weight is not None:  # a batch of denormal weights would have no reciprocal

@@ -1,5 +1,6 @@
 """`partial_fit`, on a learner's compiled step. It is called often, so it repeats no slow check."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +10,6 @@ from sklearn.utils import assert_all_finite
 from gpunn.backend.arrays import on_host
 from gpunn.backend.device import CPU, Device, device_of, to_host
 from gpunn.backend.selection import beside_rows, select
-from gpunn.errors import DivergenceError
 from gpunn.network.guarded_step import GuardedStep
 from gpunn.network.network import perceptron
 from gpunn.network.training_aids import with_aids
@@ -31,7 +31,7 @@ def settings_of(estimator: Any) -> list[Any]:
 
 
 def are_plain(estimator: Any, X: Any, y: Any) -> bool:
-    """Whether scikit-learn's checks would change nothing. The step notices NaN by itself."""
+    """Whether scikit-learn's checks would change nothing."""
     if not (type(X) is type(y) is np.ndarray) or hasattr(estimator, "feature_names_in_"):
         return False
     has_shapes = y.ndim in (1, 2) and y.size > 0 and X.shape == (len(y), estimator.n_features_in_)
@@ -47,14 +47,18 @@ def take_one_epoch(estimator: Any, examples: Examples, sizes: tuple[int, ...]) -
     device = estimator._predicts_on = learner.placement.device
     if home != CPU and device.gpu is None:
         examples = replace(examples, table=to_host(X))
-    try:
-        with home.current():
-            Descent(estimator, np.arange(len(y))).take_one_epoch(learner, examples, batch)
-    except DivergenceError:  # if the data is at fault, say so in scikit-learn's words
-        assert_all_finite(on_host(X), input_name="X")
-        assert_all_finite(y, input_name="y")
-        raise
+    with home.current():
+        _require_finite("X", X)
+        _require_finite("y", y)
+        Descent(estimator, np.arange(len(y))).take_one_epoch(learner, examples, batch)
     estimator.device_, estimator.engine_ = str(device), learner.stepper.name
+
+
+@np.errstate(all="ignore")
+def _require_finite(name: str, array: Any) -> None:
+    """In scikit-learn's words, once a quicker look has failed."""
+    if not math.isfinite(array.sum()):
+        assert_all_finite(on_host(array), input_name=name)
 
 
 def _new_learner(

@@ -210,3 +210,18 @@ def test_partial_fit_goes_on_from_the_best_weights_of_an_early_stopped_fit():
         best, epochs = model.coefs_[0].copy(), len(model.loss_curve_)
         model.partial_fit(X, y)
         assert 0 < abs(model.coefs_[0] - best).max() < 0.01 and len(model.loss_curve_) == epochs + 1
+
+
+def test_partial_fit_refuses_what_is_wrong_and_stays_as_it_was():
+    X, y = np.float32(1e9 * np.random.default_rng(0).normal(size=(40, 3))), np.arange(40.0)
+    model = gpunn.sklearn.MLPRegressor(hidden_layer_sizes=6, batch_size=16).partial_fit(X, y)
+    twin = pickle.loads(pickle.dumps(model))
+    with pytest.raises(ValueError, match="X contains NaN"):
+        model.partial_fit(X * np.nan, y)
+    np.testing.assert_array_equal(
+        model.partial_fit(X, y).coefs_[0], twin.partial_fit(X, y).coefs_[0]
+    )
+    assert model.engine_ == "compiled"
+    model.intercepts_[0] = np.zeros(1)
+    with pytest.raises(gpunn.InputError, match="intercepts_"):
+        model.partial_fit(X, y)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import gpunn
 from gpunn import nn
@@ -201,3 +202,57 @@ def test_lists_whole_numbers_and_tensors():
     expected = learner.copy().step([[1, 2], [3, 4]], [True, False])
     assert learner.step(torch.tensor([[1, 2], [3, 4]]), torch.tensor([1.0, 0])) == expected
     assert isinstance(learner.predict(torch.ones(3, 2)), torch.Tensor)
+
+
+def test_a_number_that_has_changed_is_not_compiled_beside_the_old_one():
+    factor = [1.0]
+    learner = nn.Learner(SMALL, X, loss=lambda z, y, xp: factor[0] * xp.sum((z - y) ** 2, axis=1))
+    learner.learning_rate = 0
+    first = learner.step(X, Y)
+    factor[0] = 10.0
+    with pytest.raises(gpunn.InputError, match="has changed"):
+        learner.step(X[:3], Y[:3])
+    assert learner.copy().step(X, Y) == pytest.approx(10 * first)
+
+
+@pytest.mark.parametrize(("scale", "weight"), [(1e10, None), (1, np.full(8, 1e-25))])
+def test_clipping_works_at_the_edges_of_float32(scale, weight):
+    x, options = np.float32(scale * X), {"optimizer": "sgd", "learning_rate": 1, "clip_norm": 0.01}
+    learner = nn.Learner(nn.Dense(3, bias=False), x, **options)
+    before = learner.parameters["0.weight"]
+    learner.step(x, Y, weight)
+    assert np.linalg.norm(learner.parameters["0.weight"] - before) == pytest.approx(0.01, rel=1e-3)
+
+
+def test_any_first_layer_takes_sparse_rows_and_refuses_infinity():
+    network = nn.Sequential(nn.Residual(nn.Dense(4)), nn.Dense(3))
+    found, expected = (nn.Learner(network, X) for _ in range(2))
+    assert found.step(scipy.sparse.csr_array(X), Y) == expected.step(X, Y)
+    with pytest.raises(gpunn.InputError, match="x is inf"):
+        nn.Learner([nn.Activation("tanh"), nn.Dense(3)], X).step(spoiled(X, np.inf), Y)
+    with pytest.raises(AttributeError):
+        found.clip_norm = 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+def test_a_fork_waits_for_another_threads_step():
+    script = """
+import os, signal, threading
+from tests.nn.test_learner_on_cpu import WIDE, batches, nn
+((x, y),) = batches([256])
+learner = nn.Learner(WIDE, x)
+learner.step(x, y), learner.predict(x)
+def learn():
+    while True:
+        learner.step(x, y)
+threading.Thread(target=learn, daemon=True).start()
+for _ in range(5):
+    if not os.fork():
+        signal.alarm(10)
+        os._exit(len(learner.predict(x)) - 256)
+    print(os.wait()[1])
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, timeout=99
+    )
+    assert done.stdout.split() == ["0"] * 5

@@ -223,9 +223,9 @@ def test_poisson_predicts_rates_on_any_scale():
 
 
 def test_many_rows_are_predicted_by_compiled_code_to_the_same_answers():
-    from gpunn.engines.cpu.forward import _compile
+    from gpunn.engines.cpu.forward import compile_forward
 
     model, X = gpunn.train(*blobs(), **PLAIN), blobs(1_000_003, seed=1)[0]
-    before = sum(_compile.cache_info()[:2])
+    before = sum(compile_forward.cache_info()[:2])
     np.testing.assert_allclose(model.predict_proba(X)[::9901], model.predict_proba(X[::9901]))
-    assert sum(_compile.cache_info()[:2]) == before + 1
+    assert sum(compile_forward.cache_info()[:2]) == before + 1

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.backend.arrays import as_dense, is_sparse
+from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import Host
 from gpunn.engines.base import ABSENT, Job, Stacked
 from gpunn.engines.cpu.engine import as_csr_arrays, compiled_step, host_target
@@ -18,7 +18,7 @@ from gpunn.engines.cpu.forward import ForwardCall, compile_forward
 from gpunn.engines.cpu.gather import Call
 from gpunn.engines.cpu.layout import Layout, aligned_zeros
 from gpunn.engines.cpu.team import Team
-from gpunn.engines.stepper import capacity_for
+from gpunn.engines.stepper import FixedCode, capacity_for
 from gpunn.engines.threads import default_threads
 from gpunn.engines.trace.capture import trace_forward, trace_step
 from gpunn.engines.trace.ir import Graph, product_sizes
@@ -91,6 +91,7 @@ class CpuStepper:
             self._layout.place(name, array.shape[1:])
         self._memory = np.zeros((1, 0), job.dtype)
         self._make_room(self._layout.size)
+        self._code = FixedCode(job)
         self._batches: dict[tuple[int, int, bool], _Batch] = {}
         self._mappers: dict[tuple[Forward, int], _Mapper] = {}
         # Most calls are like the one before, so that one's arrays are kept at hand.
@@ -113,7 +114,7 @@ class CpuStepper:
 
     def map(self, function: Forward, x: Array) -> Array:
         latest = self._latest_maps.get(id(function))
-        if latest is None or latest[0] != x.shape or type(x) is not np.ndarray:
+        if latest is None or latest[0] != x.shape:
             return self._map_anew(function, x)
         _, own_x, run, result = latest
         own_x[...] = x
@@ -134,6 +135,7 @@ class CpuStepper:
         rows, job = len(y), self._job
         form = capacity_for(rows, job.batch), y.shape[1], is_sparse(x)
         if form not in self._batches:
+            self._code.before_step(y.shape[1])
             job = replace(job, batch=form[0], targets=form[1], is_sparse=form[2])
             batch = _Batch(job, self._threads)
             self._make_room(batch.program.size)
@@ -149,6 +151,7 @@ class CpuStepper:
         rows = x.shape[0]
         tile = next((tile for most, tile in _TILES.items() if rows <= most), _LARGE_TILE)
         if (function, tile) not in self._mappers:
+            self._code.before_map(function, x.shape[1])
             mapper = _Mapper(function, self._job, tile, x.shape[1], self._threads)
             mapper.run = self._prepared(mapper.program.work, mapper.tasks, mapper.call)
             self._mappers[function, tile] = mapper
@@ -158,7 +161,7 @@ class CpuStepper:
         for start in range(0, rows, mapper.capacity):
             part = x[start : start + mapper.capacity]
             count = mapper.call[ForwardCall._fields.index("rows")] = part.shape[0]
-            mapper.x[:count] = as_dense(part)
+            mapper.x[:count] = part
             mapper.run()
             result[start : start + count] = mapper.result[:count]
         if 0 < rows <= mapper.capacity:

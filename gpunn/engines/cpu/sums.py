@@ -11,6 +11,7 @@ from gpunn.engines.cpu.runtime import prefetch
 from gpunn.engines.cpu.values import KernelBody
 from gpunn.engines.cpu.vector_math import VectorMath
 from gpunn.engines.trace.ir import SCALAR, Node, Shape
+from gpunn.interface import NORM_UNIT
 
 RANGE = "i64 %from", "i64 %to"
 _CHAINS = 4  # independent sums in flight
@@ -117,7 +118,7 @@ def squaring(module: Module, columns: int, parts: Parts) -> Function:
         added = list(totals)
         for chain, start in enumerate(range(0, width, lanes)):
             address = f.address("%array", (row, stride), (first.plus(start), 1))
-            value = parts.total(f, address, f.load)
+            value = math.multiply(parts.total(f, address, f.load), 1 / NORM_UNIT)
             if start + lanes > width:  # padding may hold anything
                 kept = [lane if start + lane < width else lanes for lane in range(lanes)]
                 value = f.shuffle(value, "zeroinitializer", kept)

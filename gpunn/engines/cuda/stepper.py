@@ -20,7 +20,7 @@ from gpunn.engines.cuda.forward import FEW_ROWS, CompiledForward
 from gpunn.engines.cuda.loaded import LoadedModule
 from gpunn.engines.cuda.memory import Layout
 from gpunn.engines.cuda.program import generate
-from gpunn.engines.stepper import capacity_for
+from gpunn.engines.stepper import FixedCode, capacity_for
 from gpunn.engines.trace.capture import trace_step
 from gpunn.interface import Array, Forward
 
@@ -62,6 +62,7 @@ class CudaStepper:
         with device.current():
             self._stream = cupy().cuda.get_current_stream()
             self._arena = cupy().zeros(self._layout.size, job.dtype)
+        self._code = FixedCode(job)
         self._batches: dict[tuple[int, int], _Batch] = {}
         self._forwards: dict[tuple[Forward, bool], CompiledForward] = {}
         self._queued: deque[tuple[Any, Any]] = deque()  # events, and the memory that each frees
@@ -92,13 +93,14 @@ class CudaStepper:
         with self._in_order():
             key = function, x.shape[0] <= FEW_ROWS
             if key not in self._forwards:
+                self._code.before_map(function, x.shape[1])
                 # With the optimizer's state among its variables, it keeps clear of that.
                 variables = {n: a[0] for n, a in (self._job.parameters | self._job.state).items()}
                 forward = CompiledForward(function, [variables], x.shape, self._device)
                 self._forwards[key] = forward
                 self._make_room(forward.program.module.memory.size)
                 forward.loaded.arena = self._arena
-            x = self._device.put(as_dense(x).astype(self._job.dtype, copy=False))
+            x = self._device.put(x.astype(self._job.dtype, copy=False))
             return self._forwards[key](x)[0]
 
     def read(self, names: Iterable[str]) -> Stacked:
@@ -127,6 +129,7 @@ class CudaStepper:
 
     def _batch_for(self, capacity: int, targets: int) -> _Batch:
         if (capacity, targets) not in self._batches:
+            self._code.before_step(targets)
             job = replace(self._job, batch=capacity, targets=targets)
             CudaEngine(job, self._device)  # it checks the module, in memory of its own
             batch = _Batch(job)
