@@ -144,6 +144,8 @@ def test_data_goes_up_once_unpinned_and_only_a_sample_of_device_data_comes_down(
     on_device = backend.cupy().asarray(X)
     machine.counts.clear()
     monkeypatch.setattr("gpunn.tables.fitting._SAMPLE_CELLS", 60_000)
+    # One epoch learns so little that a sample of outputs would come down too, to be looked at.
+    monkeypatch.setattr("gpunn.training.stages.warn_if_useless", lambda *_: None)
     gpunn.train(on_device, y, **options | {"recipe": "tabular"}).predict(on_device)
     sample, keys = 60_000 * 8, len(X) * 8
     assert machine.counts["downloaded bytes"] < sample + 2 * keys
