@@ -59,8 +59,7 @@ def test_a_checkpoint_goes_on_from_where_it_was(path, tmp_path):
 def test_a_checkpoint_of_fine_tuning_goes_on_with_its_start_model(tmp_path):
     """Release 0.2.0 made this call, stopped it after epoch 3, and ran it whole for the loss."""
     (tmp_path / "run").write_bytes((FOLDER / "2-fine-tuning.state").read_bytes())
-    (frame, numbers, _, amounts), epochs = tables(), []
-    options = {"start": gpunn.load(FOLDER / "2-ensemble.model"), "checkpoint": tmp_path / "run"}
-    y = np.c_[amounts, numbers[:, 0]]
-    model = gpunn.train(frame, y, epochs=6, callback=lambda e: epochs.append(e.number), **options)
-    assert epochs == [4, 5, 6] and model.history["loss"][-1] == pytest.approx(0.358217, rel=1e-3)
+    (_, X, _, y), epochs = tables(), []
+    options = {"start": opened(FOLDER / "2-own-activation.model"), "checkpoint": tmp_path / "run"}
+    model = gpunn.train(X, y, epochs=6, callback=lambda e: epochs.append(e.number), **options)
+    assert epochs == [4, 5, 6] and model.history["loss"][-1] == pytest.approx(0.06372, rel=1e-3)
