@@ -11,12 +11,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from peer_learners import JaxLearner, PyTorchLearner
 
 import gpunn
 from gpunn import nn
 from gpunn.bench.compare import describe_machine, time_calls
+from gpunn.bench.contests import time_loop
 from gpunn.bench.loops import LOOPS, Loop
+from gpunn.bench.peers import pytorch
+from gpunn.bench.suite import summaries
 
 OTHER_SHAPES = {
     "tiny": Loop("relu", (3, 16, 1), 8),
@@ -25,7 +27,7 @@ OTHER_SHAPES = {
     "waves": Loop("sine", (3, 200, 200, 1), 1000),
     "catalogue": Loop("embedding", (24, 30, 2), 2000, levels=1_000_000),
 }
-CONTENDERS = {"gpunn": nn.Learner, "PyTorch": PyTorchLearner, "JAX": JaxLearner}
+CONTENDERS = {"gpunn": nn.Learner, "PyTorch": pytorch.Learner}
 
 
 def microseconds(call, batches):
@@ -47,18 +49,7 @@ def report(label, times, unit="µs"):
 
 
 def race(name, loop, device):
-    batches, steps, rows = loop.batches(), {}, {}
-    for contender, make in CONTENDERS.items():
-        try:
-            own = make(loop.network(), batches[0][0], device=device)
-        except (RuntimeError, AssertionError) as error:  # not built for this device
-            print(f"{contender} not run: {error}")
-            continue
-        steps[contender] = microseconds(lambda x, y, own=own: float(own.step(x, y)), batches)
-        rows[contender] = microseconds(lambda x, y, own=own: own.predict(x[:1]), batches)
-    if len(steps) > 1:
-        report(f"{name}, a step, {device}", steps)
-        report(f"{name}, a row, {device}", rows)
+    print(*summaries(list(time_loop(name, loop, device))), sep="\n", flush=True)
 
 
 def race_partial_fit():
@@ -79,7 +70,7 @@ def race_examples():
     sys.path.append(str(Path(__file__).parent.parent))
     for example in "cartpole", "image", "ratings":
         seconds = {}
-        for name in "gpunn", "PyTorch":
+        for name in CONTENDERS:
             start = time.perf_counter()
             _, scores = importlib.import_module(example).learn(CONTENDERS[name])
             seconds[name] = time.perf_counter() - start

@@ -14,14 +14,18 @@ from numpy.typing import NDArray
 
 from gpunn.backend.blas import blas_threads
 from gpunn.backend.host import free_memory
-from gpunn.errors import OutOfMemoryError
+from gpunn.errors import DeviceUnavailableError, OutOfMemoryError
 from gpunn.interface import Array, Namespace
 
 Host: TypeAlias = NDArray[Any]
+# CUDA's statuses for a kernel that crashed, as at an illegal address. Every later call fails too.
+_FATAL_STATUSES = {700, 702, 710, 714, 715, 716, 717, 718, 719}
 
 
 def cupy() -> Any:
-    return importlib.import_module("cupy")
+    import cupy
+
+    return cupy
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class Device:
     def has_float64(self) -> bool:
         return True
 
+    @property
+    def has_tf32(self) -> bool:
+        return self.gpu is not None and int(cupy().cuda.Device(self.gpu).compute_capability) >= 80
+
     def limited_to(self, threads: int | None) -> contextlib.AbstractContextManager[None]:
         """Hold its array library to so many threads."""
         return blas_threads(threads if self.gpu is None else None)
@@ -54,13 +62,27 @@ class Device:
         if self.gpu is None:
             return np.ascontiguousarray(to_host(array))
         with self.current():
-            if device_of(array) != CPU:
-                return cupy().ascontiguousarray(cupy().asarray(array))
+            if (home := device_of(array)) != CPU:
+                return cupy().ascontiguousarray(array) if home == self else self._copied(array)
             # cupy.asarray would go through a pinned copy, which its pool then keeps.
             array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
             copy = cupy().empty(array.shape, array.dtype)
             copy.set(array)
             return copy
+
+    def _copied(self, array: Array) -> Array:
+        """From another GPU. Each side's stream waits for the other's, which CuPy leaves undone."""
+        home, stream = device_of(array), cupy().cuda.get_current_stream()
+        with home.current():
+            source, home_stream = cupy().ascontiguousarray(array), cupy().cuda.get_current_stream()
+            written = home_stream.record()
+        stream.wait_event(written)
+        copy = cupy().empty_like(source)
+        copy.data.copy_from_device_async(source.data, source.nbytes, stream)
+        copied = stream.record()
+        with home.current():
+            home_stream.wait_event(copied)
+        return copy
 
     def beside(self, table: Any) -> Any:
         """`table`, moved if it lies on one GPU and this is another."""
@@ -68,10 +90,14 @@ class Device:
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
-        """Work on this device, and report running out of its memory as gpunn's own error."""
+        """Work on this device, and report its failures as gpunn's own errors."""
         try:
-            with contextlib.nullcontext() if self.gpu is None else cupy().cuda.Device(self.gpu):
+            former = None if self.gpu is None else _switch_to(self.gpu)
+            try:
                 yield
+            finally:
+                if former is not None:
+                    cupy().cuda.runtime.setDevice(former)
         except MemoryError as error:
             traceback.clear_frames(error.__traceback__)  # or a kept error would keep the arrays
             if isinstance(error, OutOfMemoryError):
@@ -79,6 +105,14 @@ class Device:
             raise OutOfMemoryError(
                 f"Ran out of memory on {self} ({error}). Use a smaller batch_size, narrower "
                 "hidden layers or fewer members."
+            ) from error
+        except RuntimeError as error:
+            if self.gpu is None or not is_fatal(error):
+                raise
+            raise DeviceUnavailableError(
+                f"A kernel crashed on {self} ({error}), and CUDA cannot be used again in this "
+                "process. Restart Python. If no kernel of your own had run, please report this, "
+                'and pass engine="eager" until it is fixed.'
             ) from error
 
     def free_bytes(self) -> int:
@@ -92,13 +126,31 @@ class Device:
 
     def synchronise(self) -> None:
         if self.gpu is not None:
-            cupy().cuda.Device(self.gpu).synchronize()
+            with self.current():
+                cupy().cuda.runtime.deviceSynchronize()
 
     def product_name(self) -> str:
         return str(cupy().cuda.runtime.getDeviceProperties(self.gpu)["name"].decode())
 
 
 CPU = Device()
+
+
+def _switch_to(gpu: int) -> int | None:
+    """Make a GPU current, and return the one to go back to, if any.
+
+    Going back to one that this thread has not used would open it, which takes its memory or fails.
+    """
+    cuda = cupy().cuda
+    former = cuda.runtime.getDevice() if cuda.driver.ctxGetCurrent() else None
+    if former == gpu:
+        return None
+    cuda.runtime.setDevice(gpu)
+    return former
+
+
+def is_fatal(error: BaseException) -> bool:
+    return getattr(error, "status", None) in _FATAL_STATUSES
 
 
 def is_instance(value: Any, module: str, *classes: str) -> bool:

@@ -20,7 +20,7 @@ class Neighbours(NamedTuple):
     """The ranks on this one's machine, itself included."""
 
     size: int = 1
-    place: int = 0  # of this one among them
+    place: int | None = None  # of this one among them; None for a process that trains alone
     on_own_cores: float = 1.0  # how many, on average, may run on each of the cores that it may
 
 

@@ -14,7 +14,8 @@ from gpunn.errors import DeviceUnavailableError, GpunnWarning, InputError
 
 _INSTALL = "install gpunn with its cuda13 extra, or with cuda12 for a CUDA 12 driver"
 _YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-_NOT_INITIALISED, _OLD_DRIVER, _NO_DEVICE = 3, 35, 100  # CUDA's status codes
+_NO_MEMORY, _NOT_INITIALISED, _OLD_DRIVER, _TAKEN, _NO_DEVICE = 2, 3, 35, 46, 100  # CUDA's statuses
+_FLOAT64_SLOWDOWN = 87  # the number of this attribute of a GPU
 
 
 def available_devices() -> list[str]:
@@ -31,13 +32,20 @@ def diagnose() -> dict[str, str | None]:
     return {"cpu": None, **gpus}
 
 
-def select(device: Any, *, fallback: bool = False, worth_a_gpu: bool = True) -> Device:
-    """The device for a request: "cpu", "cuda", "cuda:N", one of PyTorch's, or "auto"."""
+def select(
+    device: Any, *, fallback: bool = False, worth_a_gpu: bool = True, place: int | None = None
+) -> Device:
+    """The device for a request: "cpu", "cuda", "cuda:N", one of PyTorch's, or "auto".
+
+    Processes that share a machine take its GPUs in turn, by their `place` among each other.
+    """
     device = device_name(device)
     fallback = environment_flag("GPUNN_CPU_FALLBACK", default=False) or fallback
     if device == "auto" and not worth_a_gpu:
         return CPU
     try:
+        if place is not None and device in ("auto", "cuda"):
+            return require(f"cuda:{place % gpu_count()}")
         return require("cuda" if device == "auto" else device)
     except DeviceUnavailableError as error:
         if device == "auto":
@@ -112,6 +120,16 @@ def gpu_count() -> int:
         raise DeviceUnavailableError(f"{cause}.") from None
 
 
+def float64_slowdown() -> int:
+    """How many times as long the current GPU takes in float64; 1 with no GPU. It opens none."""
+    try:
+        gpu_count()
+    except DeviceUnavailableError:
+        return 1
+    runtime = cupy().cuda.runtime
+    return int(runtime.deviceGetAttribute(_FLOAT64_SLOWDOWN, runtime.getDevice()))
+
+
 _proven: set[tuple[int, int]] = set()
 
 
@@ -119,12 +137,17 @@ def _probe(index: int, process: int) -> str | None:
     """Run a kernel and a product, since counting GPUs proves neither NVRTC nor cuBLAS."""
     if (index, process) not in _proven:  # failures are tried again: a full card may empty
         try:
-            with cupy().cuda.Device(index):
+            with Device(index).current():
                 ones = Device(index).put(np.ones((2, 2), np.float32))
                 (ones @ ones + ones).get()
-        except MemoryError:
-            return "its memory is full; free some, or choose another GPU."
+        except DeviceUnavailableError as error:
+            return str(error)
         except Exception as error:  # each missing library raises a class of its own
+            status = getattr(error, "status", None)
+            if isinstance(error, MemoryError) or status == _NO_MEMORY:
+                return "its memory is full; free some, or choose another GPU."
+            if status == _TAKEN:
+                return "another process has it to itself; wait for that, or choose another GPU."
             return f"a test kernel failed ({error}); {_INSTALL}."
         _proven.add((index, process))
     return None

@@ -5,6 +5,7 @@ import importlib.metadata
 import math
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -122,7 +123,8 @@ def describe_machine(threads: int | None = None) -> dict[str, str]:
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
     }
-    facts |= {name: importlib.metadata.version(name) for name in ("gpunn", "numpy", "llvmlite")}
+    facts["gpunn"] = sys.modules["gpunn"].__version__  # a clone has no metadata
+    facts |= {name: importlib.metadata.version(name) for name in ("numpy", "llvmlite")}
     for device in available_devices()[1:]:
         facts |= {device: require(device).product_name(), "cupy": cupy().__version__}
         facts["driver"] = str(cupy().cuda.runtime.driverGetVersion())

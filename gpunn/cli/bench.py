@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from rich.console import Console
-from typer import Argument, Option
+from typer import Argument, Context, Exit, Option
 
-from gpunn.backend.selection import diagnose, require
+from gpunn.backend.selection import available_devices, diagnose, require
 from gpunn.bench.compare import compare_devices
 from gpunn.bench.loops import LOOPS
 from gpunn.bench.report import Comparison, load_timings
+from gpunn.bench.suite import Suite
 from gpunn.bench.workloads import WORKLOADS
 from gpunn.cli import arguments as flags
 from gpunn.cli.files.request import Format
@@ -18,6 +19,7 @@ from gpunn.cli.terminal import literal
 from gpunn.engines.threads import default_threads
 from gpunn.errors import DeviceUnavailableError, InputError
 from gpunn.figures import image_format
+from gpunn.files import write_atomically
 
 Json = Annotated[Path | None, Option(help="Write the results as JSON.")]
 Csv = Annotated[Path | None, Option(help="Write the results as CSV.")]
@@ -25,6 +27,7 @@ Plot = Annotated[Path | None, Option(help="Draw the results.")]
 
 
 def bench(
+    context: Context,
     file: Annotated[Path | None, Argument(help="Your own table; needs --target.")] = None,
     target: Annotated[list[str] | None, Option(help="The column to predict.")] = None,
     workload: Annotated[str, Option(help=f"One of {', '.join([*WORKLOADS, *LOOPS])}.")] = "tabular",
@@ -45,11 +48,22 @@ def bench(
         str | None, Option(help="width=64,256; or batch_size, rows, threads or members.")
     ] = None,
     machine: Annotated[str | None, Option(help="A name for this machine in the results.")] = None,
+    everything: Annotated[
+        bool,
+        Option(
+            "--all",
+            help="Check the compiled code, and time every workload beside any of scikit-learn, "
+            "PyTorch and JAX that is installed. This takes about five minutes.",
+        ),
+    ] = False,
     json: Json = None,
     csv: Csv = None,
     plot: Plot = None,
 ) -> None:
-    """Time one training job on every device and engine."""
+    """Time one training job on every device and engine; or with --all, every built-in job."""
+    if everything:
+        _bench_everything(context, split_names(device), json)
+        return
     options: dict[str, Any] = {
         "recipe": recipe,
         "task": task,
@@ -86,6 +100,25 @@ def bench(
     if failures and (device or not has_timed):
         failed = failures[0]
         raise DeviceUnavailableError(f"Could not time {failed.device}: {failed.problem}")
+
+
+def _bench_everything(context: Context, devices: list[str], json: Path | None) -> None:
+    for option in context.command.params:
+        is_given = context.params[option.name] not in (option.default, (), [])
+        if is_given and option.name not in ("everything", "device", "json"):
+            raise InputError(f"--all takes only --device and --json. Drop {option.opts[0]}.")
+    _check_outputs(json, None, None, [])
+    chosen = [require(device) for device in devices or available_devices()]
+    if not all(device.can_compile for device in chosen):
+        raise InputError("--all times the CPU and CUDA GPUs. For PyTorch's devices, drop --all.")
+    suite, console = Suite(), Console(soft_wrap=True)
+    try:
+        suite.run(list(map(str, chosen)), lambda line: console.print(literal(line)))
+    finally:
+        if json and suite.checks:
+            write_atomically(json, suite.as_json().encode())
+    if suite.has_failed:
+        raise Exit(1)
 
 
 def timings(

@@ -39,6 +39,7 @@ class Job:
     is_sparse: bool = False  # a block's x is then a SciPy CSR matrix, on the CPU
     is_shared: bool = False  # its sums are added to those of other processes
     measures: bool = False  # `adjust` also gets the sum SQUARED_NORM
+    precision: str = "full"  # "mixed" lets products round their operands, if that is faster
 
     @property
     def members(self) -> int:
@@ -61,6 +62,7 @@ class Job:
 class Engine(Protocol):
     name: str  # "eager" or "compiled"
     job: Job
+    precision: str  # "mixed" only if some product really rounds its operands
 
     def run(
         self,

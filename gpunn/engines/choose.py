@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from gpunn.backend.device import CPU, Device
+from gpunn.backend.selection import float64_slowdown
 from gpunn.engines.base import Engine, Job
 from gpunn.engines.eager import EagerEngine
 from gpunn.errors import CompileError, GpunnWarning, OutOfMemoryError
 
 ENGINES = ("auto", "eager", "compiled")
+PRECISIONS = ("full", "mixed")
 _COMPILE_SECONDS = 0.25
 _GPU_START_SECONDS = 3.0  # importing CuPy, starting CUDA and compiling
+_GPU_FLOPS = 3e12  # a second, in float32 on a small card
 _CALL_SECONDS = 0.05  # Python looks up this often, for Ctrl-C, progress and divergence
 _LONGER_ON_CPU = 4  # for compiled calls: the estimate is for slow cores, and a call costs 0.3 ms
 
@@ -25,13 +28,18 @@ class Cost:
     batch: int = 1
     members: int = 1
     cells: int = 0  # in a row, if the CPU can skip the other inputs
+    dtype: str = "float32"
+
+    @property
+    def _flops(self) -> int:
+        return 6 * sum((a + 1) * b for a, b in pairwise(self.sizes)) * self.batch
 
     def seconds(self, engine: str, device: Device) -> float:
         layers = len(self.sizes) - 1
-        flops = 6 * sum((a + 1) * b for a, b in pairwise(self.sizes)) * self.batch
+        flops = self._flops
         if device.gpu is not None:
             overhead = 8e-6 if engine == "compiled" else 4e-4 * self.members
-            return layers * overhead + self.members * flops / 3e12
+            return layers * overhead + self.members * flops / _GPU_FLOPS
         if self.cells and device == CPU:
             flops -= 6 * (self.sizes[0] - self.cells) * self.sizes[1] * self.batch
         compiled = 1e-6 + flops / 1.2e11 + self.weights * 1e-9
@@ -47,8 +55,11 @@ class Cost:
         return saved > share * _COMPILE_SECONDS
 
     def repays_a_gpu(self, steps: int) -> bool:
-        saved = steps * (self.seconds("compiled", CPU) - self.seconds("compiled", Device(0)))
-        return saved > _GPU_START_SECONDS
+        on_cpu, on_gpu = (steps * self.seconds("compiled", device) for device in (CPU, Device(0)))
+        if self.dtype == "float64" and 2 * on_cpu > _GPU_START_SECONDS:  # asking imports CuPy
+            on_cpu *= 2
+            on_gpu += steps * self.members * self._flops / _GPU_FLOPS * (float64_slowdown() - 1)
+        return on_cpu - on_gpu > _GPU_START_SECONDS
 
     def steps_per_call(self, engine: str, device: Device, steps_per_epoch: int) -> int:
         # With one step in an epoch, all of a call's steps share one order.

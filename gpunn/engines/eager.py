@@ -14,7 +14,7 @@ _EVALUATED_CELLS = 2**18  # in the widest array, at a time
 
 
 class EagerEngine:
-    name = "eager"
+    name, precision = "eager", "full"
 
     def __init__(self, job: Job, device: Device, threads: int | None = None) -> None:
         self.job, self._device, self._xp = job, device, device.xp

@@ -11,6 +11,7 @@ from gpunn.forking import delaying_forks
 from gpunn.interface import Array, Arrays, Forward
 
 Outputs: TypeAlias = Callable[[Array], Array]  # from rows to (members, rows, outputs)
+FEW_ROWS = 256  # on a GPU, so many or fewer get code of their own
 _CPU_CELLS, _GPU_CELLS = 2**17, 2**25  # activations that an eager forward holds at once
 _WIDE_BYTES = 2**22  # packing such a matrix again for each tile of rows would not repay
 

@@ -28,6 +28,10 @@ class Stepper(Protocol):
     name: str  # "eager" or "compiled"
     is_waiting: bool  # whether its results are on the host; otherwise they are only queued
 
+    @property
+    def precision(self) -> str:
+        """It is "mixed" once some product has rounded its operands."""
+
     def step(self, x: Array, y: Array, weight: Array | None, rate: float, key: int) -> Any:
         """Take one step, and return its totals: those of `gradients` in order, then the norm."""
 

@@ -84,6 +84,11 @@ class Model:
         return self.fitted.engine
 
     @property
+    def precision(self) -> str:
+        """It is "mixed" if any product in its training rounded its inputs, and otherwise "full"."""
+        return self.fitted.precision
+
+    @property
     def recipe(self) -> str:
         """The one that trained it; by default, the winner of the race."""
         return self.fitted.recipe
@@ -321,9 +326,11 @@ class Model:
         table = fitted.select(X, device)
         if needs_digits and is_float64(table):
             fitted = fitted.in_float64
-        is_one_row = device == CPU and table.shape[0] == 1 and not is_sparse(table)
+        is_one_row = table.shape[0] == 1 and not is_sparse(table)
         job = fitted.network, fitted.parameters, fitted.encoding, table, device, finish
         with self._working_on(table):
+            if device != CPU:
+                return map_outputs(*job, fitted.forward_on(device, table.shape[0]))
             return map_outputs(*job, fitted.row_forward if is_one_row else None)
 
     def _working_on(self, table: Table) -> AbstractContextManager[None]:

@@ -51,7 +51,10 @@ def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
         "layers": describe_layer(fitted.network.layers),
         "width": fitted.network.inputs,
         "loss": describe_part(fitted.loss, STORED_LOSSES),
-        **{name: getattr(fitted, name) for name in ("link", "recipe", "engine", "trials")},
+        **{
+            name: getattr(fitted, name)
+            for name in ("link", "recipe", "engine", "precision", "trials")
+        },
         "members": [{"history": list(m.history), "epoch": m.epoch} for m in fitted.members],
         "inputs": {
             "names": encoding.names,
@@ -115,6 +118,7 @@ def restore(description: Any, arrays: dict[str, Host], own: list[Own]) -> Fitted
         ),
         description["recipe"],
         description["engine"],
+        description["precision"],
         description["trials"],
         Intervals(**intervals) if (intervals := section("intervals.")) else None,
     )

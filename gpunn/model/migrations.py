@@ -45,6 +45,7 @@ def upgrade(description: Any, arrays: dict[str, Host], version: int) -> None:
             arrays["inputs.squashes"] = np.array(True)
     if version <= 2:
         _upgrade_layers_2(description, arrays)
+        description["precision"] = "full"
         description["inputs"] |= {"id_levels": [], "takes_sparse": True}
         for place, column in enumerate(description["inputs"]["statistics"]):
             arrays[f"statistics.{place}.inputs"] = arrays.pop(f"statistics.{column}")

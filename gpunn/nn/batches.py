@@ -76,7 +76,8 @@ def require_good_values(network: Network, dtype: Any, arrays: dict[str, Array]) 
     for name, given in arrays.items():
         array: Any = given.tocoo() if is_sparse(given) else to_host(given)
         cells = array.data if is_sparse(array) else array.ravel()
-        for index in np.flatnonzero(~np.isfinite(cells.astype(dtype)))[:1]:
+        if not (is_finite := np.isfinite(cells.astype(dtype, copy=False))).all():
+            index = int(is_finite.argmin())
             place = divmod(index, array.shape[1])
             row, column = (array.row[index], array.col[index]) if is_sparse(array) else place
             raise BatchError(
@@ -91,12 +92,13 @@ def require_good_values(network: Network, dtype: Any, arrays: dict[str, Array]) 
 
 
 def require_good_batch(step: GuardedStep, dtype: Any, x: Array, y: Array, weight: Array) -> None:
-    weight = np.ones((1, 1)) if weight is None else to_host(weight)
-    require_good_values(step.network, dtype, {"x": x, "y": y, "weight": weight})
-    if (weight < 0).any() or not weight.any():
+    weights = {} if weight is None else {"weight": (weight := to_host(weight))}
+    require_good_values(step.network, dtype, {"x": x, "y": y} | weights)
+    if weights and ((weight < 0).any() or not weight.any()):
         raise BatchError("weight must be 0 or more in every row, and above 0 in some.")
     targets: Host = to_host(y).astype(float)
-    for row in np.flatnonzero(step.has_bad_target(targets, CPU.xp))[:1]:
+    if (is_bad := step.has_bad_target(targets, CPU.xp)).any():
+        row = int(is_bad.argmax())
         is_class = step.takes_classes and y.shape[1] == 1
         classes = f"a class, from 0 to {step.network.width - 1}"
         raise BatchError(

@@ -11,7 +11,7 @@ import numpy as np
 from gpunn.backend.arrays import adopt, as_dense, is_sparse, like
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.backend.selection import beside_rows, select
-from gpunn.engines.choose import ENGINES
+from gpunn.engines.choose import ENGINES, PRECISIONS
 from gpunn.errors import DivergenceError, InputError
 from gpunn.files import write_atomically
 from gpunn.interface import Array, Forward
@@ -50,7 +50,7 @@ class Learner:
         fallback: Warn and use the CPU if that device cannot be used.
         engine: "auto" compiles if it can. Or "compiled", or "eager".
         threads: The most CPU threads to use.
-        precision: "full" or "mixed". No device has a faster format yet, so both are "full".
+        precision: "full", or "mixed" to let large products on a GPU round their inputs to TF32.
     """
 
     # With no other attributes, setting one such as clip_norm is an error, and not ignored.
@@ -84,8 +84,7 @@ class Learner:
         x = batches.as_numbers("x", x, device_of(x))
         if x.ndim != 2 or not x.shape[1]:
             raise InputError(f"x must have shape (rows, inputs), not {x.shape}. Reshape it.")
-        placement = _placement(device, fallback, engine, threads, max(1, x.shape[0]))
-        one_of(("full", "mixed"))("precision", precision)
+        placement = _placement(device, fallback, engine, threads, precision, max(1, x.shape[0]))
         # A lone layer's parameters might otherwise share names with the step's other variables.
         network = network if isinstance(network, Sequential) else Sequential(network)
         bound, seed = checked(network, x.shape[1]), whole(0)("seed", seed)
@@ -205,8 +204,8 @@ class Learner:
 
     @property
     def precision(self) -> str:
-        """What its products use: "full"."""
-        return "full"
+        """It is "mixed" once a step's product has rounded its inputs, and otherwise "full"."""
+        return self._state.stepper.precision
 
     def copy(self) -> "Learner":
         """Another learner in the same state, on the same device."""
@@ -236,6 +235,7 @@ class Learner:
         fallback: bool = False,
         engine: str = "auto",
         threads: int | None = None,
+        precision: str = "full",
         layers: Any = None,
         loss: Any = None,
         optimizer: Any = None,
@@ -243,7 +243,7 @@ class Learner:
         """Go on from a file. Pass its `layers`, `loss` or `optimizer` again if they are yours."""
         content, learner = Path(path).read_bytes(), object.__new__(cls)
         step, variables, facts = learner_file.unpack(content, str(path), layers, loss, optimizer)
-        placement = _placement(device, fallback, engine, threads, facts["usual_rows"])
+        placement = _placement(device, fallback, engine, threads, precision, facts["usual_rows"])
         learner._start(step, variables, facts, placement)
         return learner
 
@@ -362,11 +362,15 @@ def _has_nan(output: Host) -> bool:
 
 
 def _placement(
-    device: Any, fallback: bool, engine: str, threads: int | None, rows: int
+    device: Any, fallback: bool, engine: str, threads: int | None, precision: str, rows: int
 ) -> Placement:
     chosen: Device = select(device, fallback=fallback, worth_a_gpu=False)
     threads = None if threads is None else whole(1)("threads", threads)
-    return Placement(chosen, one_of(ENGINES)("engine", engine), threads, rows)
+    engine, precision = (
+        one_of(ENGINES)("engine", engine),
+        one_of(PRECISIONS)("precision", precision),
+    )
+    return Placement(chosen, engine, threads, rows, precision)
 
 
 def _require_learnable(step: GuardedStep) -> None:

@@ -21,6 +21,7 @@ class Placement(NamedTuple):
     engine: str  # as it was asked for
     threads: int | None
     usual_rows: int  # a batch of so many is compiled for with no padding
+    precision: str = "full"
 
 
 class LearnerState:
@@ -37,7 +38,9 @@ class LearnerState:
         parameters = {name: zeros.pop(name) for name in network.parameters}
         self.names = list(shapes)
         job = Job(step, parameters, zeros, placement.usual_rows, network.inputs, network.width)
-        self._job = replace(job, key=step if step.is_built_in else None, measures=True)
+        key = step if step.is_built_in else None
+        self._job = replace(job, key=key, measures=True, precision=placement.precision)
+        self._has_stepped = False  # since the count of refusals was last read
 
         if placement.engine == "compiled" and not device.can_compile:
             raise CompileError(f'Only the eager engine runs on {device}. Drop engine="compiled".')
@@ -58,6 +61,7 @@ class LearnerState:
 
     def take_step(self, x: Array, y: Array, weight: Array | None, rate: float, key: int) -> Any:
         with self.lock:
+            self._has_stepped = True
             try:
                 return self.stepper.step(x, y, weight, rate, key)
             except CompileError as error:
@@ -95,9 +99,10 @@ class LearnerState:
 
     def raise_if_refused(self) -> None:
         """On a GPU, this is where a step that was queued earlier is found to have failed."""
-        if self.stepper.is_waiting:
+        if self.stepper.is_waiting or not self._has_stepped:
             return
         with self.lock:
+            self._has_stepped = False
             if not (count := int(self.read(["refusals"])["refusals"].item())):
                 return
             self.write({"refusals": np.zeros((1, 1))})

@@ -92,7 +92,7 @@ def fit(
     with ranks.together(), signals.handled(), CPU.current():
         given = _agreed(Config.given(keywords), ranks)
         if given.device != "auto":  # a missing GPU is refused before the data is touched
-            select(given.device, fallback=given.fallback)
+            select(given.device, fallback=given.fallback, place=ranks.neighbours.place)
         ranks.require_same({"values of trials": trials})
         path = given.checkpoint
         checkpoint = Checkpoint(path, given, as_table(X), y, ranks, trials) if path else None

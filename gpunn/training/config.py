@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal, NamedTuple
 
 from gpunn.backend.selection import device_name
-from gpunn.engines.choose import ENGINES
+from gpunn.engines.choose import ENGINES, PRECISIONS
 from gpunn.model import Model
 from gpunn.model.fitted import Fitted
 from gpunn.network import losses
@@ -161,6 +161,13 @@ class Config:
     )
     seed: int = _option("Decides everything random.", whole(0), int, default=0)
     dtype: str = _option("float32, the default, or float64.", checks.float_type, str)
+    precision: str = _option(
+        "full, or mixed to let large products on a GPU round their inputs to TF32, for speed.",
+        one_of(PRECISIONS),
+        str,
+        "local",
+        default="full",
+    )
     threads: int | None = _option("CPU threads; by default, every core.", whole(1), int, "local")
     progress: bool | None = _option(
         "Show a bar; by default, only on a terminal or in a notebook.", flag, bool, "local"
@@ -201,6 +208,7 @@ class Config:
     may_diverge: bool = False  # a member that blows up ends nothing, as it is only a trial
     # A checkpoint holds no encoding, so a run that 0.2.0 began must go on with 0.2.0's inputs.
     resumes_format_2: bool = False
+    is_pilot: bool = False  # one that is too short to repay compiling for a GPU runs on the CPU
     pilot_share: float = 0.3  # of the epochs, for its pilot in a race
     race_margin: float = 1.0  # the most that its pilot's loss may be of another's, to oust it
 

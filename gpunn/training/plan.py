@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.backend.device import Device, device_of
-from gpunn.backend.selection import beside_rows, gpu_count, select
+from gpunn.backend.device import CPU, Device, device_of
+from gpunn.backend.selection import beside_rows, select
 from gpunn.engines.base import Job, Stacked
 from gpunn.engines.choose import Cost, start_engine
 from gpunn.engines.summing import SummingEngine
@@ -40,7 +40,7 @@ class Plan:
         if data.encoding.keeps_sparse(table):
             cells = -(-table.nnz // table.shape[0])
         batch, cells = np.max(ranks.gather((batches.size, cells)), axis=0).tolist()
-        self._cost = Cost(network.sizes, _size(network), batch, config.members, cells)
+        self._cost = Cost(network.sizes, _size(network), batch, config.members, cells, config.dtype)
         self.device, self.threads = self._choose_device()
         if config.dtype == "float64" and not self.device.has_float64:
             raise InputError(f'{self.device} has no float64. Drop dtype="float64".')
@@ -76,6 +76,7 @@ class Plan:
             (self.step, ending) if self.step.is_built_in else None,
             self.source.is_sparse,
             is_shared=data.ranks.size > 1,
+            precision=config.precision,
         )
         repays = self._cost.repays_compiling(config.epochs * self.batches.steps, device)
         engine = start_engine(job, config.engine, device, self.threads, repays)
@@ -87,13 +88,13 @@ class Plan:
     def _choose_device(self) -> tuple[Device, int | None]:
         config, ranks, home = self.config, self.data.ranks, device_of(self.data.examples.table)
         wanted = beside_rows(config.device, home)
-        worth = self._cost.repays_a_gpu(config.epochs * self.batches.steps)
-        device = select(wanted, fallback=config.fallback, worth_a_gpu=worth)
+        may_choose = wanted == "auto" or (config.is_pilot and home == CPU and "torch" not in wanted)
+        if may_choose and not self._cost.repays_a_gpu(config.epochs * self.batches.steps):
+            wanted = "cpu"
+        neighbours = ranks.neighbours  # who share this machine's cards and its cores
+        device = select(wanted, fallback=config.fallback, place=neighbours.place)
         if ranks.size == 1:
             return device, config.threads
-        neighbours = ranks.neighbours  # who share this machine's cards and its cores
-        if device.gpu is not None and ":" not in wanted:
-            device = select(f"cuda:{neighbours.place % gpu_count()}")
         return device, config.threads or default_threads(neighbours.on_own_cores)
 
 

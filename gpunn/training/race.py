@@ -182,6 +182,7 @@ def _shortened(entry: Config, data: Labelled) -> Config:
         patience=None if usual.stalls else max(10, epochs // 2),
         members=_PILOT_MEMBERS,
         validation=entry.validation if data.pair else _HELD_SHARE,
+        is_pilot=True,
         metric="loss",
         callback=None,
         progress=False if entry.progress is False else None,

@@ -53,7 +53,7 @@ class TrainState:
             prefix + name: array for prefix in copies for name, array in parameters.items()
         }
         for name, shape in step.optimizer_shapes.items():
-            variables[name] = np.zeros((count, *shape), config.dtype)
+            variables[name] = np.broadcast_to(np.zeros((), config.dtype), (count, *shape))
         settings = {name: getattr(config, name) for name in (*PER_MEMBER, "l2")}
         if config.rival_decay:
             settings["weight_decay"] = np.array([config.weight_decay, config.rival_decay])

@@ -132,7 +132,8 @@ class Trainer:
         members, epochs = members or self.kept(), self.state.epoch
         temperatures = self.state.temperature.tolist()
         settings = config.loss.link, config.loss, data.encoding, data.targets, config.recipe
-        engine, device, rescaling = self.engine.name, self.plan.device, data.rescaling
+        engine, precision = self.engine.name, self.engine.precision
+        device, rescaling = self.plan.device, data.rescaling
 
         def finished(member: Member, temperature: float) -> Member:
             parameters = network.tempered(without_aids(member.parameters), temperature)
@@ -143,7 +144,7 @@ class Trainer:
 
         def model() -> Model:
             each = list(map(finished, members, temperatures))
-            return Model(Fitted(network, each, *settings, engine), device)
+            return Model(Fitted(network, each, *settings, engine, precision), device)
 
         return model
 

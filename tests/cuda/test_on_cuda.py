@@ -10,7 +10,7 @@ import pytest
 import gpunn
 from gpunn import nn
 from gpunn.backend import device as backend
-from gpunn.engines.cuda import forward, levels, program, sums
+from gpunn.engines.cuda import forward, levels, products, program
 from gpunn.training import source
 from tests.helpers import (
     ROOT,
@@ -112,7 +112,7 @@ def test_the_race_and_statistics_of_data_on_the_device_match_the_cpu(cupy, monke
 @pytest.mark.parametrize("sizes", [(70, 67, 35, 20, 131), (72, 132, 36, 24, 136)])
 def test_every_size_of_tile_matches_the_cpu(cupy, sizes, dtype, monkeypatch):
     """Loads are of four numbers where the sizes allow, and of one where not."""
-    monkeypatch.setattr(sums, "_BUSY_BLOCKS", 1)
+    monkeypatch.setattr(products, "_LEAST_TILES", 1)
     options = {"hidden": sizes[1:-1], "batch_size": sizes[-1], "dtype": dtype, "epochs": 1}
     assert_matches_cpu(*blobs(200, sizes[0]), **SMALL | options, optimizer="sgd", members=2)
 

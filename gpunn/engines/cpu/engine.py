@@ -39,7 +39,7 @@ def compiled_step(job: Job, threads: int) -> tuple[Split, Program]:
 
 
 class CpuEngine:
-    name = "compiled"
+    name, precision = "compiled", "full"
 
     def __init__(self, job: Job, threads: int | None) -> None:
         self.job = job

@@ -78,7 +78,7 @@ class _Mapper:
 
 
 class CpuStepper:
-    name, is_waiting = "compiled", True
+    name, precision, is_waiting = "compiled", "full", True
 
     def __init__(self, job: Job, threads: int | None) -> None:
         self._job, self._threads = job, threads or default_threads()

@@ -18,26 +18,63 @@ class CallFormat:
                 int entry;  // of the log, which this step's totals are added to
                 unsigned keys[{self._keys}];
             }};
+            // A place in x, y and the weights, taken as one matrix.
+            template <int INPUTS, int TARGETS, class Real>
+            __device__ Real* cell(Real* x, Real* y, Real* weight, size_t row, int column) {{
+                if (column < INPUTS) return x + row * INPUTS + column;
+                if (column < INPUTS + TARGETS) return y + row * TARGETS + column - INPUTS;
+                return weight + row;
+            }}
             struct Call {{
                 const real *x, *y, *weight;
                 const int* order;
                 double* log;  // (entries, members, totals)
                 long long member_stride, step_stride, steps;
                 int cursors[{members}];  // each member's next step
+
                 __device__ const Step& step(int n) const {{ return ((const Step*)(this + 1))[n]; }}
+
+                // An absent row is the batch's first, with no weight.
+                template <int INPUTS, int TARGETS>
+                __device__ real batch_cell(size_t member, int cursor, int row, int column) const {{
+                    const int* const batch = order + member * member_stride + cursor * step_stride;
+                    const int own = batch[row], first = max(batch[0], 0);
+                    const int picked = own < 0 ? first : own;
+                    const real value = *cell<INPUTS, TARGETS>(x, y, weight, picked, column);
+                    return own < 0 && column == INPUTS + TARGETS ? 0 : value;
+                }}
+
+                // Every load comes before any store, so that none waits for another.
+                template <int N>
+                __device__ void add_to_log(double (&totals)[N], int cursor, size_t member) const {{
+                    const size_t entry = step(cursor).entry;
+                    double* const own = log + (entry * {members} + member) * N;
+                    if (cursor && step(cursor - 1).entry == entry)
+                        for (int n = 0; n < N; ++n) totals[n] += own[n];
+                    for (int n = 0; n < N; ++n) own[n] = totals[n];
+                }}
             }};"""
         fields = [("rate", dtype), ("entry", "i4"), ("keys", "u4", self._keys)]
         self._step = np.dtype(fields, align=True)
         self._call = np.dtype([("words", "i8", 8), ("cursors", "i4", members)], align=True)
 
+    def size(self, steps: int) -> int:
+        """In bytes."""
+        return self._call.itemsize + steps * self._step.itemsize
+
+    def parts(self, content: Host) -> tuple[Host, Host]:
+        """Views of a call's bytes: its words, as in Call, and its steps."""
+        call, steps = np.split(content, [self._call.itemsize])
+        return call.view(self._call)["words"][0], steps.view(self._step)
+
     def pack(
         self, block: Block, order: Array, log: Array, rates: Host, keys: Host, starts: Host
     ) -> Host:
         """An `order` of one step serves every step."""
-        call, steps = np.zeros(1, self._call), np.zeros(len(rates), self._step)
+        words, steps = self.parts(content := np.zeros(self.size(len(rates)), np.uint8))
         _, dealt, batch = order.shape
         addresses = [array.data.ptr for array in (*block, order, log)]
-        call["words"] = [*addresses, dealt * batch, batch * (dealt > 1), len(steps)]
+        words[:] = [*addresses, dealt * batch, batch * (dealt > 1), len(steps)]
         steps["rate"], steps["keys"] = rates, keys[: self._keys].T
         steps["entry"] = np.searchsorted(starts, np.arange(len(steps)), side="right") - 1
-        return np.concatenate([call.view(np.uint8), steps.view(np.uint8)])
+        return content

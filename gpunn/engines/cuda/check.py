@@ -17,9 +17,8 @@ from gpunn.engines.trace.capture import trace_step
 from gpunn.errors import CompileError
 from gpunn.interface import Array, Forward
 
-# Rounding can put a unit on the other side of a kink. cuBLAS may be set to TF32, which keeps ten
-# bits and does that to many units. A faulty kernel is wrong by far more than either.
-_TOLERANCE, _TF32_TOLERANCE = {"float32": 2e-2, "float64": 1e-6}, 0.25
+# Rounding can put a unit on the other side of a kink. A faulty kernel is wrong by far more.
+_TOLERANCE = {"float32": 2e-2, "float64": 1e-6}
 _REFERENCE_WORK = 2**26  # multiply-adds in one of NumPy's several steps
 _RATES = np.array([0.002, 0.01, 0.004, 0.008, 0.006])  # enough steps for two lengths of graph
 _LOG_STARTS = np.array([0, 1, 4])
@@ -28,12 +27,11 @@ _LOG_STARTS = np.array([0, 1, 4])
 class _Trial:
     """NumPy runs at most two members. On the device, the members take turns at being those."""
 
-    def __init__(self, parameters: Stacked, uses_blas: bool) -> None:
+    def __init__(self, parameters: Stacked) -> None:
         first = next(iter(parameters.values()))
         self.rng, self._dtype = np.random.default_rng(0), first.dtype
         self.members, self._turns = min(2, len(first)), np.arange(len(first)) % 2
-        may_be_tf32 = uses_blas and first.dtype == np.float32
-        self._tolerance = _TF32_TOLERANCE if may_be_tf32 else _TOLERANCE[first.dtype.name]
+        self._tolerance = _TOLERANCE[first.dtype.name]
         self.most_rows = max(16, _REFERENCE_WORK // sum(a[0].size for a in parameters.values()))
         self.parameters = {
             n: self.like(a, -1, 1) / a.shape[1] ** 0.5 for n, a in parameters.items()
@@ -67,9 +65,9 @@ class _Trial:
                 )
 
 
-def check_engine(engine: Engine, device: Device, uses_blas: bool) -> None:
+def check_engine(engine: Engine, device: Device) -> None:
     """The engine's variables are left overwritten."""
-    job, trial = engine.job, _Trial(engine.job.parameters, uses_blas)
+    job, trial = engine.job, _Trial(engine.job.parameters)
     noise, spread, rows = trial.noise, trial.spread, min(job.batch, trial.most_rows)
     state = {name: trial.like(a, 0.25, 0.5) / a.shape[1] for name, a in job.state.items()}
     eager = EagerEngine(replace(job, parameters=trial.parameters, state=state), CPU)
@@ -107,9 +105,8 @@ def check_forward(
     forward: Forward,
     parameters: Stacked,
     shape: tuple[int, int],
-    uses_blas: bool,
 ) -> None:
-    trial = _Trial(parameters, uses_blas)
+    trial = _Trial(parameters)
     x = trial.noise((min(shape[0] + 1, trial.most_rows), shape[1]), -1, 1)
     x[::2] = abs(x[::2]).round()  # these may be ids
     members = [{n: a[m] for n, a in trial.parameters.items()} for m in range(trial.members)]

@@ -38,16 +38,20 @@ class CudaEngine:
         self.job, self._device = job, device
         evaluation = trace_evaluation(job, job.batch) if job.evaluate else None
         self._program = generate(trace_step(job, job.batch), evaluation, job.members)
-        self._stream, module = _stream(device, threading.get_ident()), self._program.module
+        self._stream = _stream(device, threading.get_ident())
         with self._stream:
-            self._loaded = LoadedModule(module)
+            self._loaded = LoadedModule(self._program.module, device)
             self._call = cupy().empty(_CALL_BYTES, np.uint8)
         self._graphs: dict[tuple[Steps, int], Any] = {}
         self._can_capture = True
         # What is on the device already, so that it need not go up again.
         self._orders: dict[Steps, tuple[Host, Array]] = {}
         self._amounts: dict[str, Host] = {}
-        self._loaded.check_once(device, lambda: check_engine(self, device, module.uses_blas))
+        self._loaded.check_once(lambda: check_engine(self, device))
+        if job.precision == "mixed":  # only now, so that the check can be strict
+            self._loaded.allow_tf32()
+            self._graphs.clear()
+        self.precision = self._loaded.precision
         self.write(job.parameters | job.state)
 
     def run(
@@ -80,10 +84,11 @@ class CudaEngine:
         return {name.removeprefix(SUM): a for name, a in self.read(steps.trace.sums).items()}
 
     def adjust(self, sums: Stacked, rate: float) -> None:
+        steps = self._program.training
         with self._stream:
-            self._loaded.write({SUM + name: total for name, total in sums.items()})
+            self._loaded.write({name: sums[name.removeprefix(SUM)] for name in steps.trace.sums})
             self._loaded.write({("copy", "rate"): np.array(rate)})
-        self._launch([self._program.training.adjust])
+        self._launch(steps.adjust)
 
     def update(self, name: str, amounts: Host) -> None:
         if not np.array_equal(amounts, self._amounts.get(name, [])):
@@ -127,17 +132,16 @@ class CudaEngine:
 
     def _take_steps(self, steps: Steps, count: int) -> None:
         if steps.all_at_once:
-            self._launch([steps.all_at_once])
+            self._launch(steps.launches)
             return
-        one = [*steps.gradients, steps.adjust]
         for length in _GRAPH_STEPS:
             if count >= length and self._can_capture and (steps, length) not in self._graphs:
-                graph = self._loaded.captured(one * length, self._stream, self._call)
+                graph = self._loaded.captured(steps.launches * length, self._stream, self._call)
                 self._graphs[steps, length], self._can_capture = graph, graph is not None
             while count >= length and self._can_capture:
                 self._graphs[steps, length].launch(self._stream)
                 count -= length
-        self._launch(one * count)
+        self._launch(steps.launches * count)
 
     def _launch(self, launches: list[Launch | BlasProduct]) -> None:
         with self._stream:

@@ -64,9 +64,7 @@ class Statements:
     def _element(self, node: Node) -> str:
         rows, columns = node.shape
         terms = [f"(size_t)row * {columns}"] * (rows > 1) + ["column"] * (columns > 1)
-        array = self._array(node)
-        array = f"((const unsigned*){array})" if node.kind == "uint" else array
-        return f"{array}[{' + '.join(terms) or 0}]"
+        return f"{self._array(node)}[{' + '.join(terms) or 0}]"
 
     def _expression(self, node: Node) -> str:
         args = [variable(arg) for arg in node.args]

@@ -6,14 +6,15 @@ import numpy as np
 
 from gpunn.backend.device import Device, Host, cupy
 from gpunn.engines.cuda.check import check_forward
-from gpunn.engines.cuda.levels import levels_of
+from gpunn.engines.cuda.levels import Levels, slice_height
 from gpunn.engines.cuda.loaded import LoadedModule
 from gpunn.engines.cuda.module import Module
-from gpunn.engines.cuda.tasks import each_element
+from gpunn.engines.cuda.tasks import copying, each_element
+from gpunn.engines.forward import FEW_ROWS
 from gpunn.engines.trace.capture import ForwardTrace, trace_forward
 from gpunn.interface import Array, Forward
 
-FEW_ROWS, _MANY_ROWS = 256, 8192  # in a pass; two sizes, so that two modules serve any input
+_MANY_ROWS = 8192  # in a pass; with FEW_ROWS, two modules serve any input
 _PASS_CELLS = 2**25  # activations
 
 
@@ -22,33 +23,32 @@ class ForwardProgram:
 
     def __init__(self, trace: ForwardTrace, members: int) -> None:
         parameters = "const real* x, real* result, long long start, long long rows"
-        self.module = module = Module(trace.graph.dtype, members, parameters)
+        self.module = module = Module(trace.graph.dtype, members, trace.variables, parameters)
         memory, shape = module.memory, trace.graph.outputs["result"].shape
         self.rows, self.outputs = shape
-        memory.place(trace.variables)
-        memory.place({"x": trace.x}, is_common=True)
-        levels = levels_of(trace.graph, memory)
+        memory.place({"x": trace.x})
+        levels = Levels(memory, self.rows, slice_height(trace.graph, self.rows, members))
         # A short last pass repeats its last row, and those results go no further.
-        load = f"""
-            if (member == 0)
-                {memory.pointer("x")}[index] =
-                    x[min(start + row, rows - 1) * {trace.x[1]} + column];"""
+        source = f"x[min(start + row, rows - 1) * {trace.x[1]} + column]"
+        load = copying(trace.x, source, f"{memory.pointer('x')}[index]", levels.height)
+        levels.add_by_rows(load, stores=["x"])
+        levels.add_graph(trace.graph)
         store = f"""
             if (start + row < rows)
                 result[(member * rows + start) * {self.outputs} + index] =
                     {memory.pointer("result")}[index];"""
-        self.launches = [
-            module.add_tasks("gather", [each_element(trace.x, load)]),
-            *module.add_levels(levels),
-            module.add_tasks("store", [each_element(shape, store)]),
-        ]
+        levels.add_by_rows(each_element(shape, store, levels.height), stores=[], reads=["result"])
+        self.launches = module.add_levels("forward", levels.in_order())
 
 
 _generate = functools.lru_cache(maxsize=32)(ForwardProgram)
 
 
 class CompiledForward:
-    """Call it with C-ordered rows on the current device, for (members, rows, outputs)."""
+    """Call it with C-ordered rows on the current device, for (members, rows, outputs).
+
+    It keeps only the weights on the device, so any thread may call it, on any stream.
+    """
 
     def __init__(
         self,
@@ -56,27 +56,37 @@ class CompiledForward:
         members: list[dict[str, Host]],
         shape: tuple[int, int],
         device: Device,
+        variables: Array = None,
     ) -> None:
-        stacked = {name: np.stack([own[name] for own in members]) for name in members[0]}
-        cells = shape[1] + sum(len(array) * array.shape[2] for array in stacked.values())
+        """Given the `variables` of a job, it reads those, and `members` gives only their shapes."""
+        first, count = members[0], len(members)
+        stacked = {
+            name: np.stack([own[name] for own in members]) if count > 1 else array[None]
+            for name, array in first.items()
+        }
+        cells = count * (shape[1] + sum(array.shape[1] for array in first.values()))
         rows = FEW_ROWS if shape[0] <= FEW_ROWS else _MANY_ROWS
         rows = max(1, min(rows, _PASS_CELLS // cells))
-        dtype = next(iter(stacked.values())).dtype
-        trace = trace_forward(forward, members[0], (rows, shape[1]), dtype)
-        self.program, self._members = _generate(trace, len(members)), len(members)
-        self.loaded = loaded = LoadedModule(module := self.program.module)
+        trace = trace_forward(forward, first, (rows, shape[1]), next(iter(first.values())).dtype)
+        self._program, self._device = _generate(trace, count), device
+        loaded = LoadedModule(self._program.module, device)
 
         def run(parameters: dict[str, Host], x: Host) -> Array:
             loaded.write(parameters)
-            return self(device.put(x))
+            return self._run(loaded, device.put(x))
 
-        loaded.check_once(
-            device, lambda: check_forward(run, forward, stacked, trace.x, module.uses_blas)
-        )
-        loaded.write(stacked)
+        loaded.check_once(lambda: check_forward(run, forward, stacked, trace.x))
+        if variables is None:
+            loaded.write(stacked)
+            cupy().cuda.get_current_stream().synchronize()
+        self._variables = loaded.variables if variables is None else variables
 
     def __call__(self, x: Array) -> Array:
-        result = cupy().empty((self._members, len(x), self.program.outputs), x.dtype)
-        for start in range(0, len(x), self.program.rows):
-            self.loaded.launch(self.program.launches, x, result, np.int64(start), np.int64(len(x)))
+        return self._run(LoadedModule(self._program.module, self._device, self._variables), x)
+
+    def _run(self, loaded: LoadedModule, x: Array) -> Array:
+        program, rows = self._program, len(x)
+        result = cupy().empty((program.module.memory.members, rows, program.outputs), x.dtype)
+        for start in range(0, rows, program.rows):
+            loaded.launch(program.launches, x, result, np.int64(start), np.int64(rows))
         return result

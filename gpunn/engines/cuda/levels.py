@@ -1,22 +1,27 @@
-"""Fused kernels as tasks, in levels that each need only what earlier levels store."""
+"""Fused kernels as tasks, in levels that each need only what earlier levels store.
+
+Rows never affect each other. So where the layers are narrow, one block takes a slice of rows
+through feedforward, the loss and backprop, all in one level.
+"""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
 
-import numpy as np
-
 from gpunn.engines.cuda.expressions import Statements, variable
 from gpunn.engines.cuda.memory import Layout
-from gpunn.engines.cuda.moves import merging, move_stages
-from gpunn.engines.cuda.sums import Sum, Tail
-from gpunn.engines.cuda.tasks import Task, each_element, elementwise, row_pass
-from gpunn.engines.trace.capture import IDS, SUM, VALUES, StepTrace, trace_norm
-from gpunn.engines.trace.fusion import Kernel, fuse, fuse_in_place
-from gpunn.engines.trace.ir import MOVES, Graph, Node, name_of, product_sizes
+from gpunn.engines.cuda.moves import move_stages
+from gpunn.engines.cuda.products import Product
+from gpunn.engines.cuda.tasks import BUSY_BLOCKS, Task, blocks_for, chained, elementwise, row_pass
+from gpunn.engines.trace.fusion import Kernel, fuse
+from gpunn.engines.trace.ir import MOVES, Graph, Node, name_of, product_sizes, sums_rows
 
-_BLAS_WORK = 2**28  # multiply-adds; from here, cuBLAS should repay the loss of the graph
+_BLAS_WORK = 2**28  # multiply-adds over all members; from here, cuBLAS is the faster
+_BLAS_DEPTH = 2**14  # terms; cuBLAS shares a longer sum between blocks, and our kernels do not
+_MOST_SLICED_WEIGHTS = 2**18  # in a layer, since each slice reads them all
+_LEAST_HEIGHT, _MOST_HEIGHT = 2, 32
+_WHOLE_OPERAND = {"matmul": 1, "take": 0}  # of which each row of the result may need any row
 
 
 @dataclass(frozen=True)
@@ -28,99 +33,94 @@ class BlasProduct:
 
 
 Level: TypeAlias = list[Task | BlasProduct]
+Keys: TypeAlias = Iterable[object]  # of arrays in memory
 
 
-def levels_of(graph: Graph, memory: Layout, *, in_one_block: bool = False) -> list[Level]:
-    """This places what the kernels store. The graph's inputs must have their places already."""
-    levels: dict[int, Level] = defaultdict(list)
-    ready_at: dict[Node, int] = {}
-    for kernel in fuse(graph):
-        memory.place({name_of(node): node.shape for node in kernel.stores})
-        level = max((ready_at.get(node, 0) for node in kernel.reads), default=0)
-        for stage in _stages(kernel, memory, graph.dtype, in_one_block):
-            levels[level] += stage
+def slice_height(graph: Graph, rows: int, members: int) -> int | None:
+    """How many of a batch's rows each block takes, or None if the layers are too wide for that."""
+    for head in (node for node in graph.live() if node.op == "matmul" and not node.detail[0]):
+        _, columns, depth = product_sizes(head)
+        if columns * depth > _MOST_SLICED_WEIGHTS or _suits_blas(head, members):
+            return None
+    height = 1 << (blocks_for(rows * members, BUSY_BLOCKS) - 1).bit_length()
+    return min(max(height, _LEAST_HEIGHT), _MOST_HEIGHT)
+
+
+class Levels:
+    """Work is added in order, and goes into the first level that it can.
+
+    Work on a batch of `rows` is cut into slices of `height`, if there is one.
+    """
+
+    def __init__(self, memory: Layout, rows: int, height: int | None) -> None:
+        self._memory, self._rows, self.height = memory, rows, height
+        self._sliced: dict[int, list[Task]] = defaultdict(list)
+        self._others: dict[int, Level] = defaultdict(list)
+        # By an array's key, the first level that can read all of it, and a slice's own rows of it.
+        self._whole_at: dict[object, int] = defaultdict(int)
+        self._rows_at: dict[object, int] = defaultdict(int)
+
+    def add(self, stages: list[Level], stores: Keys, reads: Keys = ()) -> None:
+        level = max((self._whole_at[key] for key in reads), default=0)
+        for stage in stages:
+            self._others[level] += stage
             level += 1
-        ready_at.update(dict.fromkeys(kernel.stores, level))
-    return [levels[level] for level in range(len(levels))]
+        for key in stores:
+            self._whole_at[key] = self._rows_at[key] = level
+
+    def add_by_rows(self, task: Task, stores: Keys, reads: Keys = (), whole: Keys = ()) -> None:
+        """A task of our height. It `reads` only its own rows, except of the arrays in `whole`."""
+        if self.height is None:
+            self.add([[task]], stores, reads)
+            return
+        ready = [self._rows_at[key] for key in reads] + [self._whole_at[key] for key in whole]
+        self._sliced[level := max(ready, default=0)].append(task)
+        for key in stores:
+            self._whole_at[key], self._rows_at[key] = level + 1, level
+
+    def add_graph(self, graph: Graph) -> None:
+        """This places what the kernels store. The graph's inputs must have their places already."""
+        for kernel in fuse(graph):
+            self._memory.place({name_of(node): node.shape for node in kernel.stores})
+            stores, reads = (list(map(name_of, own)) for own in (kernel.stores, kernel.reads))
+            if self.height is None or kernel.shape[0] != self._rows or sums_rows(kernel.head):
+                self.add(stages_of(kernel, self._memory, graph.dtype, None), stores, reads)
+                continue
+            ((task,),) = stages_of(kernel, self._memory, graph.dtype, self.height)
+            assert isinstance(task, Task)
+            whole = [node for node in kernel.reads if node.shape[0] != self._rows]
+            if kernel.head and kernel.head.op in _WHOLE_OPERAND:
+                whole.append(kernel.head.args[_WHOLE_OPERAND[kernel.head.op]])
+            self.add_by_rows(task, stores, reads, list(map(name_of, whole)))
+
+    def in_order(self) -> list[Level]:
+        levels: list[Level] = []
+        for level in sorted(self._sliced.keys() | self._others.keys()):
+            chain = [chained(self._sliced[level])] if self._sliced[level] else []
+            levels.append([*chain, *self._others[level]])
+        return levels
 
 
-def between_halves(trace: StepTrace, memory: Layout, *, in_one_block: bool = False) -> list[Level]:
-    """What `adjust` needs beyond the sums: each table's gradient by id, and the norm."""
-    merges: Level = []
-    shapes = trace.gradient_shapes
-    for name in trace.tables:
-        shape = shapes[SUM + name] = memory.slots[VALUES + name].shape
-        memory.place({SUM + name: shape, ("first ids", name): (shape[0], 1)})
-        keys = VALUES + name, IDS + name, SUM + name, ("first ids", name)
-        merges.append(merging(shape, *map(memory.pointer, keys)))
-    levels = [merges] if merges else []
-    if trace.measures:
-        norm = trace_norm(shapes, trace.gradients.dtype)
-        levels += levels_of(norm, memory, in_one_block=in_one_block)
-    return levels
-
-
-def updates_in_place(
-    graph: Graph, memory: Layout, copies: Mapping[str, object], tables: Collection[str] = ()
-) -> list[Task]:
-    """`copies` has the keys of the inputs that are read from somewhere other than their own."""
-
-    def array(node: Node) -> str:
-        is_copied = node.op == "input" and node.detail in copies
-        return memory.pointer(copies[node.detail] if is_copied else name_of(node))
-
-    def task(kernel: Kernel) -> Task:
-        loaded = {node.detail for node in kernel.loads}
-        table = next((name for name in tables if SUM + name in loaded), None)
-        if table is None:
-            return elementwise(kernel, Statements(kernel, array, graph.dtype))
-
-        def by_id(node: Node) -> str:
-            """`row` counts the batch's rows, so a table is shifted to put the id's row there."""
-            is_table = node.shape == kernel.shape and node.detail != SUM + table
-            return f"({array(node)} + (id - row) * {node.shape[1]})" if is_table else array(node)
-
-        code = f"""
-            const long long id = (int){memory.pointer(("first ids", table))}[row];
-            if (id >= 0) {{
-                {Statements(kernel, by_id, graph.dtype).store(kernel.stores)}
-            }}"""
-        return each_element(memory.slots[SUM + table].shape, code)
-
-    return list(map(task, fuse_in_place(graph)))
-
-
-def _stages(kernel: Kernel, memory: Layout, dtype: str, in_one_block: bool) -> list[Level]:
+def stages_of(kernel: Kernel, memory: Layout, dtype: str, height: int | None) -> list[Level]:
     def array(node: Node) -> str:
         return memory.pointer(name_of(node))
 
     statements, head = Statements(kernel, array, dtype), kernel.head
+    if kernel.reductions:
+        return [[row_pass(kernel, statements, height)]]
     if head is None:
-        return [[(row_pass if kernel.reductions else elementwise)(kernel, statements)]]
+        return [[elementwise(kernel, statements, height=height)]]
     if head.op in MOVES:
-        return [[task] for task in move_stages(kernel, head, statements, array)]
-    if _suits_blas(head, memory.members):
-        product = BlasProduct(tuple(map(name_of, (*head.args, kernel.stores[0]))), head.detail)
-        load = f"const real {variable(head)} = {array(kernel.stores[0])}[index];"
-        return [[product] if kernel.is_bare else [product, elementwise(kernel, statements, load)]]
-
-    total = Sum(head, memory.members, np.dtype(dtype).itemsize, in_one_block=in_one_block)
-    if total.parts == 1:
-        stores = [(variable(node), array(node)) for node in kernel.stores]
-        return [[total.task(array, Tail(statements.compute(kernel.stores, [head]), stores))]]
-    size = total.rows * total.columns
-    memory.place({("parts", head): (total.parts, size)})
-    parts = memory.pointer(("parts", head))
-    own_part = Tail("", [(variable(head), f"({parts} + (size_t)part * {size})")])
-    add_up = f"""
-        real {variable(head)} = 0;
-        for (size_t part = 0; part < {total.parts}; ++part)
-            {variable(head)} += {parts}[part * {size} + index];"""
-    return [[total.task(array, own_part)], [elementwise(kernel, statements, add_up)]]
+        return [[task] for task in move_stages(kernel, head, statements, array, height)]
+    if height or not _suits_blas(head, memory.members):
+        return [[Product(head, memory.members, height).task(kernel, statements, array)]]
+    product = BlasProduct(tuple(map(name_of, (*head.args, kernel.stores[0]))), head.detail)
+    load = f"const real {variable(head)} = {array(kernel.stores[0])}[index];"
+    return [[product] if kernel.is_bare else [product, elementwise(kernel, statements, load)]]
 
 
 def _suits_blas(head: Node, members: int) -> bool:
-    if head.op != "matmul" or members > 1:  # cuBLAS would be a call for each member
+    if head.op != "matmul":
         return False
     rows, columns, depth = product_sizes(head)
-    return rows * columns * depth >= _BLAS_WORK
+    return members * rows * columns * depth >= _BLAS_WORK or depth >= _BLAS_DEPTH

@@ -3,57 +3,77 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gpunn.backend.device import Device, Host, cupy
+from gpunn.backend.device import Device, Host, cupy, is_fatal
 from gpunn.engines.base import Stacked
+from gpunn.engines.cuda.blas import WORKSPACE_BYTES, own_blas
 from gpunn.engines.cuda.levels import BlasProduct
+from gpunn.engines.cuda.memory import upload
 from gpunn.engines.cuda.module import Launch, Module
 from gpunn.engines.cuda.tasks import THREADS
-from gpunn.errors import CompileError
+from gpunn.engines.threads import default_threads
+from gpunn.errors import CompileError, DeviceUnavailableError
 from gpunn.interface import Array
 
-_checked: weakref.WeakKeyDictionary[Module, set[Device]] = weakref.WeakKeyDictionary()
+
+@dataclass
+class _Built:
+    kernels: dict[str, Any]
+    is_checked: bool = False
+
+
+_built: weakref.WeakKeyDictionary[Module, dict[Device, _Built]] = weakref.WeakKeyDictionary()
 
 
 class LoadedModule:
-    def __init__(self, module: Module, arena: Array = None) -> None:
-        self._module, self._memory = module, module.memory
-        with _as_compile_error():
-            compiled = cupy().RawModule(code=module.source)
-            self._kernels = {name: compiled.get_function(name) for name in module.kernels}
-        self.arena = cupy().empty(self._memory.size, module.dtype) if arena is None else arena
+    def __init__(self, module: Module, device: Device, variables: Array = None) -> None:
+        """With no `variables` to share, it has its own."""
+        self._module, self._device = module, device
+        if device not in _built.setdefault(module, {}):
+            with _as_compile_error():
+                _built[module][device] = _Built(_compiled(module, device))
+        self._built = _built[module][device]
+        if variables is None:
+            variables = cupy().empty(module.variables.size, module.dtype)
+        self.variables, self._arena = variables, cupy().empty(module.memory.size, module.dtype)
+        self._blas = own_blas(device) if module.uses_blas else None
+        self._workspace = cupy().empty(WORKSPACE_BYTES, np.uint8) if self._blas else None
+        self.precision = "full"
 
-    def check_once(self, device: Device, check: Callable[[], None]) -> None:
-        if device not in _checked.setdefault(self._module, set()):
+    def check_once(self, check: Callable[[], None]) -> None:
+        if not self._built.is_checked:
             with _as_compile_error():
                 check()
-            _checked[self._module].add(device)
+            self._built.is_checked = True
+
+    def allow_tf32(self) -> None:
+        """Only products that go through our own cuBLAS handle can use it."""
+        if self._blas and self._module.dtype == "float32" and self._device.has_tf32:
+            self.precision = "mixed"
 
     def read(self, names: Iterable[str]) -> Stacked:
         return {name: self._array(name).get() for name in names}
 
     def write(self, values: Mapping[Any, Host]) -> None:
-        for key, array in values.items():
-            target = self._array(key)
-            array = np.broadcast_to(array, target.shape)
-            target.set(np.ascontiguousarray(array, target.dtype))
+        upload([(self._array(key), array) for key, array in values.items()])
 
     def launch(self, launches: Iterable[Launch | BlasProduct], *arguments: Any) -> None:
+        arguments = self.variables, self._arena, *arguments
         for launch in launches:
             if isinstance(launch, Launch):
-                grid = launch.blocks, self._memory.members
-                self._kernels[launch.name](grid, (THREADS,), (self.arena, *arguments))
+                grid = launch.blocks, self._module.memory.members
+                self._built.kernels[launch.name](grid, (THREADS,), arguments)
             else:
-                *operands, out = (self._array(key)[0] for key in launch.arrays)
-                left, right = (m.T if t else m for m, t in zip(operands, launch.transposed))
-                cupy().matmul(left, right, out=out)
+                self._multiply(list(map(self._array, launch.arrays)), launch.transposed)
 
     def captured(self, launches: Iterable[Launch | BlasProduct], stream: Any, call: Array) -> Any:
         """A graph of these launches, or None. Plain launches are slower, and give the same bits."""
-        if self._module.uses_blas:  # CuPy cannot capture cuBLAS
+        if self._module.uses_blas and not self._blas:  # CuPy cannot capture cuBLAS
             return None
         try:
             stream.begin_capture()
@@ -66,15 +86,40 @@ class LoadedModule:
             return None
         return graph
 
+    def _multiply(self, arrays: list[Array], transposed: tuple[bool, bool]) -> None:
+        if self._blas:
+            uses_tf32 = self.precision == "mixed"
+            self._blas.multiply(arrays, transposed, self._workspace, uses_tf32=uses_tf32)
+        else:  # on stacks of matrices, CuPy never uses TF32
+            left, right = (m.mT if turns else m for m, turns in zip(arrays, transposed))
+            cupy().matmul(left, right, out=arrays[2])
+
     def _array(self, key: object) -> Array:
-        return self._memory.view(self.arena, key)
+        if key in self._module.variables.slots:
+            return self._module.variables.view(self.variables, key)
+        return self._module.memory.view(self._arena, key)
+
+
+def _compiled(module: Module, device: Device) -> dict[str, Any]:
+    """NVRTC runs without the GIL. The longest kernels go first, so that none is left to the end."""
+    sources = module.sources
+
+    def kernel(name: str) -> Any:
+        with device.current():
+            return cupy().RawModule(code=sources[name]).get_function(name)
+
+    names = sorted(sources, key=lambda name: -len(sources[name]))
+    with ThreadPoolExecutor(default_threads()) as pool:
+        return dict(zip(names, pool.map(kernel, names)))
 
 
 @contextlib.contextmanager
 def _as_compile_error() -> Iterator[None]:
     try:
         yield
-    except (CompileError, MemoryError):
+    except (CompileError, DeviceUnavailableError, MemoryError):
         raise
     except Exception as error:  # NVRTC, the driver and CuPy each have their own classes
+        if is_fatal(error):  # so the eager engine could not run either
+            raise
         raise CompileError(f"The CUDA kernels failed to build or run: {error}") from error

@@ -5,16 +5,18 @@ range of blocks. Members lie along the grid's second axis.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from importlib import resources
 
 from gpunn.engines.cuda.levels import BlasProduct, Level
-from gpunn.engines.cuda.memory import Layout
+from gpunn.engines.cuda.memory import Layout, variables_layout
 from gpunn.engines.cuda.tasks import THREADS, Task
+from gpunn.engines.trace.ir import Shape
 from gpunn.errors import CompileError
 from gpunn.forking import cached_property
 
+AHEAD, BOUNDS = 32, "THREADS"
 _MOST_MEMBERS = 2**16 - 1  # the length of that axis
 
 
@@ -25,29 +27,42 @@ class Launch:
 
 
 class Module:
-    """Every kernel takes the memory, `arena`, and then `parameters`."""
+    """Every kernel takes the `variables`, the `arena` for all else, and then `parameters`."""
 
-    def __init__(self, dtype: str, members: int, parameters: str, declarations: str = "") -> None:
+    def __init__(
+        self,
+        dtype: str,
+        members: int,
+        variables: Mapping[str, Shape],
+        parameters: str,
+        declarations: str = "",
+    ) -> None:
         if members > _MOST_MEMBERS:
             raise CompileError(f"At most {_MOST_MEMBERS:,} members can be compiled for CUDA.")
-        self.dtype, self.memory = dtype, Layout("arena", members)
+        self.dtype, self.variables = dtype, variables_layout(variables, members)
+        self.memory = Layout("arena", members)
+        self.memory.elsewhere |= {name: self.variables.pointer(name) for name in variables}
         self._parameters, self._declarations = parameters, declarations
-        self.kernels: dict[str, str] = {}
+        self._kernels: dict[str, str] = {}
         self.uses_blas = False
 
     @cached_property
-    def source(self) -> str:
+    def sources(self) -> dict[str, str]:
+        """Each kernel stands alone, so that they can be compiled side by side."""
         real = "float" if self.dtype == "float32" else "double"
         library = resources.files(__package__).joinpath("library.cuh").read_text("utf-8")
-        own = _indented("\n".join([self._declarations, *self.kernels.values()]))
-        return f"typedef {real} real;\nconstexpr int THREADS = {THREADS};\n{library}\n{own}"
+        start = f"typedef {real} real;\nconstexpr int THREADS = {THREADS}, AHEAD = {AHEAD};\n{library}\n"
+        return {
+            name: start + _indented(f"{self._declarations}\n{kernel}")
+            for name, kernel in self._kernels.items()
+        }
 
-    def add_levels(self, levels: Iterable[Level]) -> list[Launch | BlasProduct]:
+    def add_levels(self, kind: str, levels: Iterable[Level]) -> list[Launch | BlasProduct]:
         launches: list[Launch | BlasProduct] = []
         for level in levels:
             products = [work for work in level if isinstance(work, BlasProduct)]
             tasks = [work for work in level if isinstance(work, Task)]
-            launches += [*products, self.add_tasks("compute", tasks)] if tasks else products
+            launches += [*products, self.add_tasks(kind, tasks)] if tasks else products
             self.uses_blas |= bool(products)
         return launches
 
@@ -63,10 +78,10 @@ class Module:
         return self.add_kernel(kind, ends[-1], max(task.shared for task in tasks), branches)
 
     def add_kernel(self, kind: str, blocks: int, shared: int, body: str) -> Launch:
-        name = f"{kind}{len(self.kernels) + 1}"
-        self.kernels[name] = f"""
-            extern "C" __global__ void __launch_bounds__(THREADS)
-            {name}(real* arena, {self._parameters}) {{
+        name = f"{kind}{len(self._kernels) + 1}"
+        self._kernels[name] = f"""
+            extern "C" __global__ void __launch_bounds__({BOUNDS})
+            {name}(real* __restrict__ variables, real* __restrict__ arena, {self._parameters}) {{
                 __shared__ __align__(16) real shared[{max(1, shared)}];
                 const size_t member = blockIdx.y;
                 {body}

@@ -9,13 +9,17 @@ from gpunn.engines.trace.ir import Node, Shape
 
 
 def move_stages(
-    kernel: Kernel, head: Node, statements: Statements, array: Callable[[Node], str]
+    kernel: Kernel,
+    head: Node,
+    statements: Statements,
+    array: Callable[[Node], str],
+    height: int | None,
 ) -> list[Task]:
     """Tasks to run one after another."""
     source, width = array(head.args[0]), head.args[0].shape[1]
 
     def with_tail(value: str) -> Task:
-        return elementwise(kernel, statements, f"const real {variable(head)} = {value};")
+        return elementwise(kernel, statements, f"const real {variable(head)} = {value};", height)
 
     if head.op == "shift":
         column = f"(column + {head.detail})"
@@ -53,11 +57,15 @@ def _by_first_row(shape: Shape, values: str, id_of: Callable[[str], str], store:
     rows, width = shape
     return f"""
         const int id = {id_of("row")};
-        int other = 0;
-        while ({id_of("other")} != id) ++other;
-        if (other == row) {{
-            real total = 0;
-            for (; other < {rows}; ++other)
-                if ({id_of("other")} == id) total += {values}[(size_t)other * {width} + column];
+        int first = {rows};
+        real total = 0;
+        #pragma unroll 8
+        for (int other = 0; other < {rows}; ++other) {{
+            if ({id_of("other")} == id) {{
+                first = min(first, other);
+                if (first == row) total += {values}[(size_t)other * {width} + column];
+            }}
+        }}
+        if (first == row) {{
             {store}
         }}"""

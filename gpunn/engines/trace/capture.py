@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gpunn.engines.base import Job, squared_norm
+from gpunn.engines.base import Job
 from gpunn.engines.trace.independence import require_independent_rows, require_same_work
 from gpunn.engines.trace.ir import SCALAR, Graph, Kind, Shape
 from gpunn.engines.trace.traced import Traced
 from gpunn.engines.trace.tracer import Tracer
 from gpunn.errors import TraceError
+from gpunn.forking import cached_property
 from gpunn.interface import SQUARED_NORM, USES, Arrays, Evaluate, Forward, Rows
 
 SUM = "sum."  # prefixes the outputs of `gradients`, which are inputs of `adjust`
@@ -33,7 +34,7 @@ class StepTrace:
     rows: dict[str, Shape] = field(compare=False)  # the fields of Rows
     updates: dict[str, Graph] = field(compare=False)  # their amount comes in as "rate"
 
-    @property
+    @cached_property
     def measures(self) -> bool:
         return any(node.detail == SUM + SQUARED_NORM for node in self.adjust.live())
 
@@ -60,7 +61,7 @@ class StepTrace:
         outputs = self.gradients.outputs
         return {name: node.shape for name, node in outputs.items() if name.startswith(SUM)}
 
-    @property
+    @cached_property
     def totals(self) -> list[str]:
         """The sums that are logged at each step, since they are no parameter's gradient."""
         owners = {name: name.removeprefix(SUM).removesuffix(USES) for name in self.sums}
@@ -128,13 +129,6 @@ def trace_evaluation(job: Job, rows: int) -> StepTrace:
     """
     assert job.evaluate is not None
     return _assembled(job, rows, _trace_sums(job, job.evaluate, rows), Graph(job.dtype.name), {})
-
-
-def trace_norm(shapes: dict[str, Shape], dtype: str) -> Graph:
-    """From these sums to their squared norm."""
-    xp = Tracer(np.dtype(dtype))
-    xp.output(SUM + SQUARED_NORM, squared_norm((xp.input(*item) for item in shapes.items()), xp))
-    return xp.graph
 
 
 def _keep_rows_apart(gradients: Graph, name: str) -> None:

@@ -5,7 +5,7 @@ Compiled code pads a batch and shares it out between threads, so it sees other r
 
 from collections.abc import Collection
 
-from gpunn.engines.trace.ir import Graph, Node
+from gpunn.engines.trace.ir import Graph, Node, sums_rows
 from gpunn.errors import TraceError
 
 _REASON = (
@@ -27,7 +27,7 @@ def require_independent_rows(graph: Graph, row_inputs: Collection[str]) -> None:
             raise TraceError(f"A product pairs rows with other rows. {_REASON}")
         if node.op == "take" and node.args[0] in by_row:
             raise TraceError(f"A row is taken from among the other rows. {_REASON}")
-        if reads_sums or (reads_rows and _sums_rows(node)):
+        if reads_sums or (reads_rows and sums_rows(node)):
             summed.add(node)
         elif reads_rows or (node.op == "input" and node.detail in row_inputs):
             by_row.add(node)
@@ -41,7 +41,3 @@ def require_same_work(graph: Graph, with_more_rows: Graph) -> None:
 
     if work(graph) != work(with_more_rows):
         raise TraceError(f"The number of rows is used in each row's value. {_REASON}")
-
-
-def _sums_rows(node: Node) -> bool:
-    return node.op in ("column_sum", "sum_by_id") or (node.op == "matmul" and node.detail[0])

@@ -83,3 +83,10 @@ def product_sizes(node: Node) -> tuple[int, int, int]:
 def name_of(node: Node) -> object:
     """What a node's memory is found by: an input's or output's name, or else the node."""
     return node.detail if node.op in ("input", "output") else node
+
+
+def sums_rows(node: Node | None) -> bool:
+    """Whether it adds its operands' rows up."""
+    if node is None:
+        return False
+    return node.op in ("column_sum", "sum_by_id") or (node.op == "matmul" and node.detail[0])

@@ -5,7 +5,7 @@ libraries.py              cuBLAS and Thrust, by NumPy
 hooks.py                  puts that runtime where CuPy looks for NVIDIA's
 ptx.py                    turns PTX into a table of instructions
 block.cpp                 runs them, a block at a time; instructions.h says what each one does
-memory.h                  checks each access for bounds, alignment and races
+memory.h                  checks each access for bounds, alignment, races and bank conflicts
 """
 
 import contextlib
@@ -14,6 +14,7 @@ import importlib
 import os
 import sys
 
+from gpunn.engines.cuda import blas
 from tests.cuda.emulator import hooks, libraries, native
 from tests.cuda.emulator.machine import Machine
 
@@ -41,6 +42,7 @@ def switched_on():
     thrust = importlib.import_module("cupy.cuda.thrust")
     thrust.argsort = functools.partial(libraries.argsort, machine)
     thrust.sort = functools.partial(libraries.sort, machine)
+    blas._library = functools.partial(libraries.CublasLibrary, machine)
     machine.switch_on()
     try:
         yield machine

@@ -1,5 +1,6 @@
 // Runs a kernel one block after another. Threads that are at the same instruction run it together.
 #include <cfenv>
+#include <utility>
 
 #include "instructions.h"
 
@@ -123,6 +124,9 @@ extern "C" int find_operation(const char* name) {
     if (operations.size() == SHUFFLE + 1) define_all();
     return operation_numbers.count(name) ? operation_numbers[name] : UNKNOWN;
 }
+
+// Returns the worst bank conflict since the last call, and starts or stops counting.
+extern "C" int take_worst_conflict(int goes_on) { return std::exchange(worst_conflict, goes_on); }
 
 // Returns the fault, if there is one, and leaves its instruction's number in `line`.
 extern "C" Fault run_kernel(const Launch* launch, int* line) {

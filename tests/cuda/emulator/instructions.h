@@ -48,6 +48,8 @@ template <class Result, class... Types, class F> void each(const string& name, F
 template <class T, bool writes> void define_access(const string& name) {
     define(name, [](const Instruction& i, const Threads& threads, Registers r, Memory& memory) {
         const int count = i.count - 1;
+        if (worst_conflict && i.space == SHARED)
+            count_conflicts(threads, r[i.operands[0]], i.offset, count * sizeof(T));
         for (int t : threads) {
             const u64 address = r[i.operands[0]].get<u64>(t) + i.offset;
             T* const at = (T*)memory.reach(i.space, t, address, count * sizeof(T), writes);

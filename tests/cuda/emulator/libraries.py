@@ -25,20 +25,15 @@ class Cublas(types.ModuleType):
         pass
 
     def gemmEx(self, handle, turns_a, turns_b, m, n, k, alpha, *rest):
-        a, b, out, compute = rest[0:3], rest[3:6], rest[7:10], rest[10]
-        stream = self._stream()
-        if stream.captured is not None:
+        a, b, out = ((*rest[at : at + 3], 0) for at in (0, 3, 7))
+        self.gemmStridedBatchedEx(
+            handle, turns_a, turns_b, m, n, k, 1, *a, *b, 0, *out, 1, *rest[10:]
+        )
+
+    def gemmStridedBatchedEx(self, handle, *arguments):
+        if (stream := self._stream()).captured is not None:
             raise NotImplementedError("calling cuBLAS API during stream capture is unsupported")
-        left = _matrix(*a, k, m).T if turns_a else _matrix(*a, m, k)
-        right = _matrix(*b, n, k).T if turns_b else _matrix(*b, k, n)
-        narrow = _as_tf32 if compute == self.CUBLAS_COMPUTE_32F_FAST_TF32 else np.asarray
-
-        @np.errstate(all="ignore")
-        def multiply():
-            _matrix(*out, m, n)[...] = narrow(left) @ narrow(right)
-
-        self._machine.counts["products"] += 1
-        stream.add(multiply)
+        _multiply(self._machine, stream, *arguments)
 
     def sgeam(self, *arguments):
         self._transpose(0, *arguments)
@@ -54,6 +49,45 @@ class Cublas(types.ModuleType):
 
     def _stream(self):
         return self._machine.stream(sys.modules["cupy"].cuda.get_current_stream().ptr)
+
+
+class CublasLibrary:
+    """The shared library itself, as ctypes calls it. Unlike CuPy, it allows capture."""
+
+    def __init__(self, machine):
+        self._machine, self._stream, self._has_workspace = machine, None, False
+
+    def cublasCreate_v2(self, handle):
+        return 0
+
+    def cublasSetStream_v2(self, handle, stream):
+        self._stream, self._has_workspace = self._machine.stream(stream.value), False
+
+    def cublasSetWorkspace_v2(self, handle, address, size):
+        self._has_workspace = address.value % 256 == 0
+
+    def cublasGemmStridedBatchedEx(self, handle, *arguments):
+        plain = [getattr(getattr(own, "contents", own), "value", own) for own in arguments]
+        assert self._has_workspace and (plain[5], plain[14]) == (1, 0)
+        _multiply(self._machine, self._stream, *plain)
+
+
+def _multiply(machine, stream, turns_a, turns_b, m, n, k, alpha, *rest):
+    a, b, out, (count, compute, _) = rest[0:4], rest[4:8], rest[9:13], rest[13:]
+    narrow = _as_tf32 if compute == Cublas.CUBLAS_COMPUTE_32F_FAST_TF32 else np.asarray
+
+    def nth(index, address, code, leading, stride, *shape):
+        return _matrix(address + index * stride * _DTYPES[code].itemsize, code, leading, *shape)
+
+    @np.errstate(all="ignore")
+    def multiply():
+        for index in range(count):
+            left = nth(index, *a, k, m).T if turns_a else nth(index, *a, m, k)
+            right = nth(index, *b, n, k).T if turns_b else nth(index, *b, k, n)
+            nth(index, *out, m, n)[...] = narrow(left) @ narrow(right)
+
+    machine.counts["products"] += 1
+    stream.add(multiply)
 
 
 def argsort(machine, dtype, order, values, keys, shape, descending=False):

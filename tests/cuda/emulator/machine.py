@@ -17,7 +17,8 @@ _HEAP_BYTES, _GRANULE, _HISTORY_PER_BYTE = 2**32, 256, 3  # the last two as in m
 _NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
 _UPLOAD, _DOWNLOAD = 1, 2
 _NO_MEMORY, _BAD_CONFIGURATION, _NO_DRIVER, _BAD_DEVICE, _CAPTURING = 2, 9, 35, 101, 900
-_ATTRIBUTES = {1: 1024, 16: 132, 75: 9, 76: 0}  # threads a block, multiprocessors, and sm_90
+# Threads a block, multiprocessors, sm_90, and how much slower float64 is.
+_ATTRIBUTES = {1: 1024, 16: 132, 75: 9, 76: 0, 87: 2}
 
 
 class KernelFaultError(AssertionError):
@@ -40,7 +41,10 @@ class Machine:
         self._owners = _untouched(_HEAP_BYTES // _GRANULE)  # each granule's device + 1, or 0
         self._history = _untouched(_HEAP_BYTES * _HISTORY_PER_BYTE)
         self._allocations, self._pinned = {}, {}
-        self._objects, self._handles = {0: Stream()}, itertools.count(16)
+        self._objects, self._handles = (
+            {("null", gpu): Stream() for gpu in (0, 1)},
+            itertools.count(16),
+        )
         self._thread = threading.local()
         self.status, self.driver_version = _NO_DRIVER, 0
 
@@ -48,6 +52,11 @@ class Machine:
         self.status, self.driver_version, self.memory = 0, 13000, 2**31
         self.counts = Counter()
         self.refuses_graphs = False
+        self.attributes = dict(_ATTRIBUTES)
+        self.contexts = set()  # the GPUs that have been opened
+        self.refusals = {}  # by GPU, the status with which opening it fails
+        self.crash = 0  # the status with which every kernel fails
+        self._thread.__dict__.clear()
 
     def switch_off(self):
         self.status, self.driver_version = _NO_DRIVER, 0
@@ -60,7 +69,7 @@ class Machine:
         return sum(self._allocations.values())
 
     def stream(self, handle):
-        return self._objects[handle]
+        return self._objects[handle or ("null", self.getDevice())]
 
     def _new(self, value):
         self._objects[handle := next(self._handles)] = value
@@ -77,7 +86,7 @@ class Machine:
     def _nothing(self, *arguments):
         pass
 
-    _ensure_context = _deviceEnsurePeerAccess = moduleUnload = _nothing
+    _deviceEnsurePeerAccess = moduleUnload = _nothing
     streamDestroy = eventDestroy = graphDestroy = graphExecDestroy = _nothing
 
     # Devices
@@ -93,7 +102,16 @@ class Machine:
     def setDevice(self, device):
         if device not in (0, 1):
             raise _error(_BAD_DEVICE)
+        if device in self.refusals:
+            raise _error(self.refusals[device])
         self._thread.device = device
+        self.contexts.add(device)  # as it has been since CUDA 12
+
+    def _ensure_context(self):
+        self.setDevice(self.getDevice())
+
+    def ctxGetCurrent(self):
+        return getattr(self._thread, "device", -1) + 1
 
     def driverGetVersion(self):
         return self.driver_version
@@ -105,7 +123,7 @@ class Machine:
         return {"name": b"Emulated GPU", "warpSize": 32}
 
     def deviceGetAttribute(self, attribute, device):
-        return _ATTRIBUTES.get(attribute, 0)
+        return self.attributes.get(attribute, 0)
 
     def deviceCanAccessPeer(self, device, peer):
         return 0
@@ -120,6 +138,7 @@ class Machine:
         return self.memory - self.used, self.memory
 
     def malloc(self, size):
+        self._ensure_context()
         if self.used + size > self.memory:
             raise _error(_NO_MEMORY)
         start, granules = self._heap_end, -(-size // _GRANULE)
@@ -261,6 +280,8 @@ class Machine:
 
     def _run(self, name, kernel, parameters, device, grid, block):
         self.counts["kernels"] += 1
+        if self.crash:
+            raise _error(self.crash)
         arrays = kernel.code, kernel.constants, parameters, self._heap, self._owners, self._history
         launch = native.Launch(
             *(array.ctypes.data for array in arrays),

@@ -3,6 +3,9 @@
 // Threads run in step here, which would hide a missing barrier. So each word remembers who used it
 // last, and any two uses that a GPU could put in either order are a fault, if one is a write.
 #pragma once
+#include <algorithm>
+#include <array>
+
 #include "block.h"
 
 enum Space { GENERIC, SHARED, LOCAL, PARAMETER };
@@ -14,6 +17,27 @@ struct History {
     uint32_t write_phase, read_phase;
     int16_t writer, reader;
 };
+
+// The most words of one bank of shared memory that threads which are served together have used.
+// Counting is slow, so it is off while this is 0.
+inline int worst_conflict = 0;
+
+// Threads are served together if they are neighbours whose accesses fill the 32 banks between them.
+inline void count_conflicts(const Threads& threads, Register addresses, int offset, int bytes) {
+    constexpr int BANKS = 32;
+    const int together = BANKS * WORD / std::max(bytes, WORD);
+    std::vector<std::array<uint32_t, 3>> uses;  // group, bank and word
+    for (int t : threads) {
+        const uint32_t word = (addresses.get<uint32_t>(t) + offset) / WORD;
+        uses.push_back({uint32_t(t / together), word % BANKS, word});
+    }
+    std::sort(uses.begin(), uses.end());
+    uses.erase(std::unique(uses.begin(), uses.end()), uses.end());
+    for (size_t at = 0, first = 0; at < uses.size(); ++at) {
+        if (uses[at][0] != uses[first][0] || uses[at][1] != uses[first][1]) first = at;
+        worst_conflict = std::max(worst_conflict, int(at - first + 1));
+    }
+}
 
 class Memory {
 public:

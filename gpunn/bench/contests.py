@@ -1,0 +1,124 @@
+"""One workload on one device, timed in gpunn and in each peer that is installed."""
+
+import importlib
+import os
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from gpunn import nn
+from gpunn.backend.device import Host, to_host
+from gpunn.backend.selection import require
+from gpunn.bench.compare import time_calls
+from gpunn.bench.loops import Loop
+from gpunn.bench.peers import Fit
+from gpunn.bench.workloads import Workload
+from gpunn.training.api import train
+
+T = TypeVar("T")
+OURS = "gpunn"
+_REPEATS, _REPEAT_SECONDS = 5, 2.0  # a slow call is repeated less
+
+
+@dataclass(frozen=True)
+class Figure:
+    """Seconds for one call, or else the `problem` that kept it from running."""
+
+    workload: str
+    call: str  # "train", or a learner's "step" or "predict"
+    device: str
+    library: str
+    precision: str = "full"
+    first: float | None = None  # with any compiling
+    warm: float | None = None  # the median of the later calls
+    accuracy: float | None = None  # on the training rows, which shows that it did the work
+    problem: str | None = None
+
+
+class _Peer(NamedTuple):
+    module: str
+    learner: str | None = "Learner"
+    options: tuple[tuple[str, Any], ...] = ()
+
+    def load(self, name: str) -> Any:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # or JAX takes the GPU
+        return getattr(importlib.import_module(f"gpunn.bench.peers.{self.module}"), name)
+
+
+_PEERS = {"PyTorch": _Peer("pytorch"), "JAX": _Peer("jax")}
+_ON_CPU = {"scikit-learn": _Peer("scikit_learn", learner=None)} | _PEERS
+_ON_GPU = _PEERS | {"PyTorch graphs": _Peer("pytorch", "GraphedLearner", (("graphs", True),))}
+
+
+def time_training(
+    name: str, work: Workload, device: str, precision: str = "full"
+) -> Iterator[Figure]:
+    """Whole runs from scratch, on data that is on the device already."""
+    X, y = work.data()
+    mixing = {} if precision == "full" else {"precision": precision}
+    for library, peer in {OURS: None, **(_ON_CPU if device == "cpu" else _ON_GPU)}.items():
+        figure = Figure(name, "train", device, library, precision)
+        try:
+            trainer = peer.load("trainer") if peer else _our_trainer
+            fit = trainer(work, X, y, device, **dict(peer.options if peer else ()), **mixing)
+            first, warm, predict = _timed(fit)
+            yield replace(figure, first=first, warm=warm, accuracy=float(np.mean(predict() == y)))
+        except Exception as error:  # a peer may be absent, or not built for this device
+            yield replace(figure, problem=describe_failure(error))
+
+
+def time_loop(name: str, loop: Loop, device: str) -> Iterator[Figure]:
+    """A step on a batch from the host, whose loss is read; and predicting one row."""
+    batches = loop.batches()
+    for library, peer in {OURS: None, **(_ON_CPU if device == "cpu" else _ON_GPU)}.items():
+        if peer and not peer.learner:
+            continue
+        figure = Figure(name, "step", device, library)
+        try:
+            kind = peer.load(str(peer.learner)) if peer else nn.Learner
+            learner = kind(loop.network(), batches[0][0], device=device)
+            for call, one_pass in _passes(learner, batches).items():
+                first, warm, _ = _timed(one_pass, most_repeats=1000, seconds=0.5)
+                yield replace(figure, call=call, first=first, warm=warm / len(batches))
+        except Exception as error:
+            yield replace(figure, problem=describe_failure(error))
+
+
+def lead(figures: list[Figure]) -> float | None:
+    """How many times as fast as its fastest peer gpunn was, among figures of one call."""
+    ours = [own.warm for own in figures if own.warm and own.library == OURS]
+    peers = [own.warm for own in figures if own.warm and own.library != OURS]
+    return min(peers) / ours[0] if ours and peers else None
+
+
+def describe_failure(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
+def _our_trainer(work: Workload, X: Host, y: Host, device: str, precision: str = "full") -> Fit:
+    rows, options = require(device).put(X), work.options | {"precision": precision}
+
+    def fit() -> Callable[[], Host]:
+        model = train(rows, y, device=device, progress=False, **options)
+        return lambda: to_host(model.predict(rows))
+
+    return fit
+
+
+def _passes(learner: Any, batches: list[tuple[Host, Host]]) -> dict[str, Callable[[], Any]]:
+    return {
+        "step": lambda: [float(learner.step(x, y)) for x, y in batches],
+        "predict": lambda: [learner.predict(x[:1]) for x, _ in batches],
+    }
+
+
+def _timed(
+    call: Callable[[], T], most_repeats: int = _REPEATS, seconds: float = _REPEAT_SECONDS
+) -> tuple[float, float, T]:
+    first, warm, result = time_calls(call, 1)
+    if more := min(most_repeats - 1, int(seconds / warm[0])):
+        warm += time_calls(call, more)[1]
+    return first, statistics.median(warm), result

@@ -1,0 +1,85 @@
+"""`gpunn bench --all`: the self-check, and every workload beside the peers, on each device."""
+
+import dataclasses
+import json
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from gpunn.backend.selection import require
+from gpunn.bench.compare import describe_machine
+from gpunn.bench.contests import OURS, Figure, lead, time_loop, time_training
+from gpunn.bench.loops import LOOPS
+from gpunn.bench.self_check import Check, self_check
+from gpunn.bench.workloads import WORKLOADS
+from gpunn.errors import GpunnWarning
+
+# A GPU takes `wide`'s few steps in less time than the host takes to draw the first weights.
+GPU_WORKLOADS = {"wide, 100 epochs": replace(WORKLOADS["wide"], epochs=100)}
+_PEER_MODULES = "sklearn", "torch", "jax"
+
+
+@dataclass
+class Suite:
+    machine: dict[str, str] = field(default_factory=describe_machine)
+    checks: list[Check] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
+
+    def run(self, devices: Sequence[str], show: Callable[[str], None]) -> None:
+        """Each line is shown when it is known. If this is interrupted, those so far are kept."""
+        for device in devices:
+            for check in self_check(device):
+                self.checks.append(check)
+                show(f"{device}, self-check of {check.job}: {check.problem or 'passed'}")
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "This model has learned next to", GpunnWarning)
+                for contest in _contests(device):
+                    self.figures += (figures := list(contest))
+                    for line in summaries(figures):
+                        show(line)
+
+    @property
+    def has_failed(self) -> bool:
+        """Peers may fail, as by being absent."""
+        ours = [figure for figure in self.figures if figure.library == OURS]
+        return any(check.problem for check in self.checks) or any(own.problem for own in ours)
+
+    def as_json(self) -> str:
+        peers = {
+            name: sys.modules[name].__version__ for name in _PEER_MODULES if sys.modules.get(name)
+        }
+        content = {
+            "machine": self.machine | peers,
+            "checks": [check._asdict() for check in self.checks],
+            "figures": list(map(dataclasses.asdict, self.figures)),
+        }
+        return json.dumps(content, indent=2) + "\n"
+
+
+def _contests(device: str) -> Iterator[Iterator[Figure]]:
+    for name, work in WORKLOADS.items():
+        yield time_training(name, work, device)
+    for name, work in GPU_WORKLOADS.items() if device != "cpu" else ():
+        yield time_training(name, work, device)
+        if require(device).has_tf32:
+            yield time_training(name, work, device, "mixed")
+    for name, loop in LOOPS.items():
+        yield time_loop(name, loop, device)
+
+
+def summaries(figures: list[Figure]) -> Iterator[str]:
+    """A line for each kind of call in one contest."""
+    for call in dict.fromkeys(figure.call for figure in figures):
+        own = [figure for figure in figures if figure.call == call]
+        first, ratio = own[0], lead(own)
+        title = [first.device, first.workload, call] + ["mixed"] * (first.precision == "mixed")
+        times = "; ".join(f"{figure.library} {_outcome(figure)}" for figure in own)
+        verdict = f". gpunn has {ratio:.2f} times the speed of the fastest other" if ratio else ""
+        yield f"{', '.join(title)}: {times}{verdict}"
+
+
+def _outcome(figure: Figure) -> str:
+    if figure.warm is None:
+        return f"failed ({figure.problem})" if figure.library == OURS else "not run"
+    return f"{figure.warm:.3g} s" if figure.call == "train" else f"{figure.warm * 1e6:,.1f} us"
