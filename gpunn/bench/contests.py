@@ -21,6 +21,7 @@ from gpunn.training.api import train
 T = TypeVar("T")
 OURS = "gpunn"
 _REPEATS, _REPEAT_SECONDS = 5, 2.0  # a slow call is repeated less
+_LOOP_REPEATS, _LOOP_SECONDS = 1000, 0.5
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Figure:
     library: str
     precision: str = "full"
     first: float | None = None  # with any compiling
-    warm: float | None = None  # the median of the later calls
+    warm: float | None = None  # the median of the later runs; for a learner, of its best pass
     accuracy: float | None = None  # on the training rows, which shows that it did the work
     problem: str | None = None
 
@@ -64,8 +65,13 @@ def time_training(
         try:
             trainer = peer.load("trainer") if peer else _our_trainer
             fit = trainer(work, X, y, device, **dict(peer.options if peer else ()), **mixing)
-            first, warm, predict = _timed(fit)
-            yield replace(figure, first=first, warm=warm, accuracy=float(np.mean(predict() == y)))
+            first, warm, predict = _timed(fit, _REPEATS, _REPEAT_SECONDS)
+            yield replace(
+                figure,
+                first=first,
+                warm=statistics.median(warm),
+                accuracy=float(np.mean(predict() == y)),
+            )
         except Exception as error:  # a peer may be absent, or not built for this device
             yield replace(figure, problem=describe_failure(error))
 
@@ -81,8 +87,8 @@ def time_loop(name: str, loop: Loop, device: str) -> Iterator[Figure]:
             kind = peer.load(str(peer.learner)) if peer else nn.Learner
             learner = kind(loop.network(), batches[0][0], device=device)
             for call, one_pass in _passes(learner, batches).items():
-                first, warm, _ = _timed(one_pass, most_repeats=1000, seconds=0.5)
-                yield replace(figure, call=call, first=first, warm=warm / len(batches))
+                first, warm, _ = _timed(one_pass, _LOOP_REPEATS, _LOOP_SECONDS)
+                yield replace(figure, call=call, first=first, warm=min(warm) / len(batches))
         except Exception as error:
             yield replace(figure, problem=describe_failure(error))
 
@@ -116,9 +122,9 @@ def _passes(learner: Any, batches: list[tuple[Host, Host]]) -> dict[str, Callabl
 
 
 def _timed(
-    call: Callable[[], T], most_repeats: int = _REPEATS, seconds: float = _REPEAT_SECONDS
-) -> tuple[float, float, T]:
+    call: Callable[[], T], most_repeats: int, seconds: float
+) -> tuple[float, list[float], T]:
     first, warm, result = time_calls(call, 1)
     if more := min(most_repeats - 1, int(seconds / warm[0])):
         warm += time_calls(call, more)[1]
-    return first, statistics.median(warm), result
+    return first, warm, result

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from gpunn.backend import device as backend
+from tests.cuda.emulator import native
 from tests.cuda.emulator.machine import KernelFaultError
 
 pytestmark = pytest.mark.cuda_host
@@ -53,6 +54,19 @@ def test_barriers_shuffles_and_square_blocks_work(cupy):
 def test_faults_are_caught(cupy, body, fault):
     with cupy.cuda.using_allocator(None), pytest.raises(KernelFaultError, match=fault):
         launched(cupy, body)
+
+
+@pytest.mark.parametrize(
+    ("body", "ways"),
+    [
+        ("s[t] = a[i]; __syncthreads(); a[i] = s[(int)a[i] & 1];", 1),
+        ("s[t] = a[i]; __syncthreads(); a[i] = s[t * 2 % 64];", 2),
+    ],
+)
+def test_bank_conflicts_are_counted(cupy, body, ways):
+    native.interpreter().take_worst_conflict(1)
+    launched(cupy, body)
+    assert native.interpreter().take_worst_conflict(0) == ways
 
 
 def test_a_stream_that_is_not_waited_for_has_not_run(cupy):

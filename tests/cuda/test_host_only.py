@@ -10,9 +10,10 @@ from sklearn.base import clone, is_classifier
 import gpunn
 from gpunn import nn
 from gpunn.backend import device as backend
-from gpunn.engines.cuda import check, forward, levels, program
+from gpunn.engines.cuda import forward, levels, program
 from gpunn.sklearn import MLPClassifier, MLPRegressor, TabularClassifier, TabularRegressor
 from tests.helpers import assert_same_training, blobs, flat
+from tests.nn.parts import EVERY_LAYER, rows_with_ids
 
 pytestmark = [pytest.mark.cuda_host, pytest.mark.usefixtures("machine")]
 SMALL = {"recipe": "plain", "hidden": 9, "epochs": 2, "batch_size": 50, "device": "cuda"}
@@ -63,19 +64,36 @@ def test_a_metric_on_the_host_leaves_device_rows_where_they_are(machine):
     assert counts["downloaded bytes"] < outputs + weights + 100
 
 
-def test_a_step_is_seven_launches_replayed_from_graphs(machine):
-    options = COMPILED | {"hidden": 100, "batch_size": 200, "epochs": 3}
-    counts, _ = counts_of_an_epoch(machine, *blobs(1000, 54, 7), **options)
-    assert counts["replays"] == 2 and counts["kernels"] in (5 * 7, 5 * 7 + 1)  # with keep_best
+@pytest.mark.usefixtures("in_many_blocks")
+@pytest.mark.parametrize(
+    ("options", "launches"),
+    [
+        ({"hidden": 100}, 3),
+        ({"hidden": (16,) * 6, "dropout": 0.1}, 3),
+        ({"hidden": None, "layers": EVERY_LAYER}, 4),
+        ({"hidden": (20, 12), "recipe": "tabular", "members": 2, "validation": 0}, 4),
+    ],
+)
+def test_a_step_is_a_few_launches_replayed_from_graphs(machine, options, launches):
+    counts, _ = counts_of_an_epoch(
+        machine, *rows_with_ids(250), **COMPILED | {"epochs": 3} | options
+    )
+    at_the_end = 2  # at most: the average, and keeping the best
+    assert counts["replays"] == 2 and 0 <= counts["kernels"] - 5 * launches <= at_the_end
+
+
+def test_cublas_is_replayed_from_graphs_for_all_members_at_once(machine, monkeypatch):
+    monkeypatch.setattr(levels, "_BLAS_WORK", 2000)
+    options = COMPILED | {"hidden": (64, 64), "members": 3, "epochs": 3}
+    counts, _ = counts_of_an_epoch(machine, *blobs(200), **options)
+    assert counts["replays"] == 1 and not counts["products"] and machine.counts["products"]
 
 
 @pytest.mark.slow
-def test_a_first_fit_compiles_few_modules_even_with_the_race(machine, monkeypatch):
+def test_a_first_fit_compiles_only_the_winner_of_the_race(machine, monkeypatch):
     monkeypatch.setattr("gpunn.training.recipes._epochs", lambda rows: 1)
-    monkeypatch.setattr("gpunn.backend.selection._proven", set())
-    backend.cupy().clear_memo()
     model = gpunn.train(*blobs(60), device="cuda")
-    assert model.device == "cuda:0" and 4 <= machine.counts["modules"] <= 5
+    assert model.device == "cuda:0" and program.generate.cache_info().misses == 1
 
 
 @pytest.mark.parametrize(("members", "epochs"), [(1, 5000), (300, 10)])
@@ -114,22 +132,27 @@ def test_prediction_is_compiled_for_all_members_at_once(machine):
         machine.counts.clear()
         assert (model.predict(X) == model.to("cpu").predict(X)).all()
         launches.append((machine.counts["kernels"], machine.counts["products"]))
-    assert launches == [(4, 0)] * 2
+    assert launches == [(1, 0)] * 2
 
 
-def test_tf32_raises_no_false_alarm(machine, monkeypatch):
-    core = backend.cupy()._core
+def test_weights_go_up_once_for_any_number_of_predictions(machine):
+    X, y = blobs()
+    model = gpunn.train(X, y, members=2, **SMALL | {"device": "cpu"}).to("cuda")
+    model.predict(X[:1])
+    machine.counts.clear()
+    model.predict(X[:7])
+    assert (machine.counts["uploads"], machine.counts["uploaded bytes"]) == (1, X[:7].size * 4)
+
+
+@pytest.mark.parametrize("precision", ["full", "mixed"])
+def test_the_self_check_is_as_strict_with_cublas(precision, monkeypatch):
     monkeypatch.setattr(levels, "_BLAS_WORK", 2000)
     options = COMPILED | {"hidden": (256, 256), "batch_size": 64, "epochs": 1}
-    core.set_compute_type(np.float32, core._routines_linalg.COMPUTE_TYPE_TF32)
-    try:
-        assert gpunn.train(*blobs(64, 64), **options).engine == "compiled"
-        program.generate.cache_clear()
-        monkeypatch.setattr(check, "_TF32_TOLERANCE", check._TOLERANCE["float32"])
-        with pytest.raises(gpunn.CompileError, match="disagree"):  # so it was a real test
-            gpunn.train(*blobs(64, 64), **options)
-    finally:
-        core.set_compute_type(np.float32, core._routines_linalg.COMPUTE_TYPE_DEFAULT)
+    assert gpunn.train(*blobs(64, 64), precision=precision, **options).precision == precision
+    program.generate.cache_clear()
+    damage_kernels(monkeypatch, r"\)\.rate;", ").rate * 1.1f;")
+    with pytest.raises(gpunn.CompileError, match="disagree"):
+        gpunn.train(*blobs(64, 64), precision=precision, **options)
 
 
 @pytest.mark.slow
@@ -154,11 +177,9 @@ def test_data_goes_up_once_unpinned_and_only_a_sample_of_device_data_comes_down(
 def damage_kernels(monkeypatch, pattern, replacement):
     build = backend.cupy().RawModule
 
-    def damaged(code):
-        assert re.search(pattern, code)
-        return build(code=re.sub(pattern, replacement, code))
-
-    monkeypatch.setattr(backend.cupy(), "RawModule", damaged)
+    monkeypatch.setattr(
+        backend.cupy(), "RawModule", lambda code: build(code=re.sub(pattern, replacement, code))
+    )
 
 
 @pytest.mark.parametrize(
@@ -167,8 +188,8 @@ def damage_kernels(monkeypatch, pattern, replacement):
         (r"__syncthreads\(\);", "", "race between threads"),
         (r"\*x, \*y, \*weight", "*x, *weight, *y", "disagree with NumPy"),
         (r"step\(cursor\).rate", "step(0).rate", "disagree with NumPy"),
-        (r"cursor \* call->step_stride", "0", "disagree with NumPy"),
-        (r"batch\[row\] < 0 \? 0 :", "", "disagree with NumPy"),
+        (r"cursor \* step_stride", "0", "disagree with NumPy"),
+        (r"own < 0 && column", "false && column", "disagree with NumPy"),
         ("$", "nonsense", "failed to build"),
     ],
 )
@@ -203,6 +224,7 @@ def test_running_out_of_memory_is_clear_and_frees_everything(machine):
 @pytest.mark.parametrize("engine", ["eager", "compiled"])
 def test_another_gpu_can_be_chosen(machine, engine):
     X, y = blobs()
+    backend.cupy().cuda.Device(0).use()
     on_first = backend.cupy().asarray(X)
     model = gpunn.train(on_first, y, engine=engine, **SMALL | {"device": "cuda:1"})
     assert (model.device, machine.getDevice()) == ("cuda:1", 0)
@@ -324,3 +346,4 @@ def test_a_learners_step_is_one_upload_and_one_launch_with_no_wait(machine, widt
     counts = {name: n for name, n in (machine.counts - before).items() if "bytes" not in name}
     assert counts == {"uploads": 4, "replays": 4} and machine.stream(0).is_busy
     assert losses[3] < losses[0] and f"{sum(losses) / 4:.2f}" == f"{np.mean(losses):.2f}"
+    assert machine.counts["kernels"] - before["kernels"] <= 1 + 5 * 4  # with the first step's

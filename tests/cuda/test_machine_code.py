@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -11,6 +12,7 @@ import gpunn
 from gpunn.bench.workloads import WORKLOADS
 from gpunn.engines.cuda.program import generate
 from gpunn.engines.trace.capture import trace_evaluation, trace_step
+from tests.cuda.emulator import native
 from tests.cuda.test_on_cuda import CASES, SMALL
 from tests.helpers import blobs, targets_for
 
@@ -18,7 +20,7 @@ pytestmark = pytest.mark.cuda_host
 ARCHITECTURES = ["sm_75", "sm_90"]
 
 
-def source_for(X, y, **options):
+def sources_for(X, y, **options):
     with (
         mock.patch("gpunn.training.plan.start_engine", side_effect=StopIteration) as start,
         contextlib.suppress(StopIteration),
@@ -26,7 +28,7 @@ def source_for(X, y, **options):
         gpunn.train(X, y, **options | {"device": "cpu"})
     job = start.call_args.args[0]
     evaluation = job.evaluate and trace_evaluation(job, job.batch)
-    return generate(trace_step(job, job.batch), evaluation, job.members).module.source
+    return generate(trace_step(job, job.batch), evaluation, job.members).module.sources
 
 
 def compiled(source, architecture):
@@ -41,39 +43,52 @@ def compiled(source, architecture):
     return nvrtc.getPTX(program), nvrtc.getProgramLog(program)
 
 
-def assert_no_spills(source, architecture):
-    _, log = compiled(source, architecture)
-    spills = re.findall(r"(\d+) bytes spill stores", log)
-    assert set(spills) == {"0"} and len(spills) >= source.count("__global__")
+def first_rows(workload):
+    return blobs(workload.batch_size, workload.sizes[0], workload.sizes[-1])
+
+
+def sources_of(name):
+    if name == "default":
+        return sources_for(*blobs(3000, 30), recipe="tabular")
+    return sources_for(*first_rows(WORKLOADS[name]), **WORKLOADS[name].options)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", [*WORKLOADS, "default"])
 def test_the_speed_workloads_compile_with_no_spills(name, architecture):
-    workload = WORKLOADS[name]
-    X, y = blobs(workload.batch_size, workload.sizes[0], workload.sizes[-1])
-    source = source_for(X, y, **workload.options)
-    assert_no_spills(source, architecture)
-    assert not re.search(r"\d\.\d+(e-?\d+)?[^f\de]", source)  # which would be a double
+    """Static shared memory that would not fit a T4 fails to compile."""
+    for source in sources_of(name).values():
+        _, log = compiled(source, architecture)
+        assert set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}
+        assert not re.search(r"\d\.\d+(e-?\d+)?[^f\de]", source)  # which would be a double
 
 
 @pytest.mark.parametrize(("case", "dtype"), list(zip(CASES, ["float32", "float64"] * 5)))
 def test_every_option_compiles(case, dtype):
     kind, outputs, options = case
     y, task = targets_for(kind, 77, outputs, np.random.default_rng(0))
-    source = source_for(blobs(77)[0], y, dtype=dtype, **SMALL | task | options)
-    assert compiled(source, "sm_75")[0].count(b".entry") == source.count("__global__")
+    for source in sources_for(blobs(77)[0], y, dtype=dtype, **SMALL | task | options).values():
+        assert compiled(source, "sm_75")[0].count(b".entry") == 1
 
 
-def test_a_large_product_does_eight_multiply_adds_for_each_shared_load():
-    options = {"hidden": 256, "batch_size": 256, "members": 32, "recipe": "plain"}
-    source = source_for(*blobs(256, 256, 256), task="classification", **options)
-    for architecture in ARCHITECTURES:
-        assert_no_spills(source, architecture)
-    ptx, _ = compiled(source, "compute_90")
-    stretches = re.split(r"\bbra\b|\$L\w+:", ptx.decode())  # of straight-line code
-    loops = [text for text in stretches if "fma.rn" in text and "ld.shared" in text]
-    assert len(loops) == 5  # two products forward, and three back
-    for loop in loops:
-        assert loop.count("fma.rn") >= 8 * loop.count("ld.shared")
-    assert "ld.global.v4" in ptx.decode()
+@pytest.mark.parametrize("name", ["tabular", "digits", "default"])
+def test_products_do_several_multiply_adds_for_each_load(name):
+    counts = Counter()
+    for source in sources_of(name).values():
+        ptx, _ = compiled(source, "compute_90")
+        for stretch in re.split(r"\bbra\b|\$L\w+:", ptx.decode()):  # of straight-line code
+            if stretch.count("fma.rn") >= 32 and "ex2" not in stretch:
+                counts.update(re.findall(r"fma\.rn|ld\.shared|ld\.global", stretch))
+    print(counts)
+    assert not counts["ld.shared"] and counts["fma.rn"] >= 3 * counts["ld.global"] > 0
+
+
+@pytest.mark.usefixtures("machine")
+@pytest.mark.parametrize("name", ["classic", "tabular", "digits"])
+def test_no_bank_conflict_is_over_two_way(name):
+    workload = WORKLOADS[name]
+    one_step = {"device": "cuda", "engine": "compiled", "epochs": 1}
+    with mock.patch("gpunn.engines.cuda.engine.check_engine"):
+        native.interpreter().take_worst_conflict(1)
+        gpunn.train(*first_rows(workload), **workload.options | one_step)
+    assert native.interpreter().take_worst_conflict(0) <= 2

@@ -3,6 +3,8 @@
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import pytest
 import gpunn
 from gpunn import nn
 from gpunn.backend import device as backend
-from gpunn.engines.cuda import forward, levels, products, program
+from gpunn.engines.cuda import blas, forward, levels, products, program
 from gpunn.training import source
 from tests.helpers import (
     ROOT,
@@ -47,6 +49,16 @@ def in_many_blocks(monkeypatch):
     monkeypatch.setattr(program, "_SHARED_BYTES", 0)
 
 
+@pytest.fixture(params=["eager", "one block", "slices", "tiles"])
+def engine(request, monkeypatch):
+    """Small networks, run in each of the ways that networks of some size are."""
+    if request.param in ("slices", "tiles"):
+        request.getfixturevalue("in_many_blocks")
+    if request.param == "tiles":
+        monkeypatch.setattr(levels, "_MOST_SLICED_WEIGHTS", 0)
+    return "eager" if request.param == "eager" else "compiled"
+
+
 def assert_matches_cpu(X, y, engine="compiled", **options):
     model = gpunn.train(X, y, device="cuda", engine=engine, **options)
     assert (model.device, model.engine) == ("cuda:0", engine)
@@ -74,12 +86,8 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("style", ["eager", "one block", "many blocks"])
 @pytest.mark.parametrize(("kind", "outputs", "options"), CASES)
-def test_every_option_matches_the_cpu(cupy, style, kind, outputs, options, request):
-    if style == "many blocks":
-        request.getfixturevalue("in_many_blocks")
-    engine = "eager" if style == "eager" else "compiled"
+def test_every_option_matches_the_cpu(cupy, engine, kind, outputs, options):
     rng = np.random.default_rng(0)
     y, task = targets_for(kind, 77, outputs, rng)
     options = SMALL | {"learning_rate": 0.01, "dtype": "float64"} | task | options
@@ -108,24 +116,70 @@ def test_the_race_and_statistics_of_data_on_the_device_match_the_cpu(cupy, monke
     assert found.fitted.encoding.statistics
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("sizes", [(70, 67, 35, 20, 131), (72, 132, 36, 24, 136)])
-def test_every_size_of_tile_matches_the_cpu(cupy, sizes, dtype, monkeypatch):
-    """Loads are of four numbers where the sizes allow, and of one where not."""
+@pytest.mark.parametrize(
+    ("sizes", "batch", "dtype"),
+    [
+        ((70, 67, 35, 20), 131, "float32"),
+        ((72, 132, 36, 24), 136, "float64"),
+        ((9, 300, 258, 2), 37, "float32"),
+        ((33, 33, 33, 33), 33, "float64"),
+    ],
+)
+@pytest.mark.parametrize("most_sliced", [0, 2**18])
+def test_the_largest_tiles_and_slices_match_the_cpu(
+    cupy, sizes, batch, dtype, most_sliced, monkeypatch
+):
+    """Loads are of four, two or one number, as the sizes allow."""
     monkeypatch.setattr(products, "_LEAST_TILES", 1)
-    options = {"hidden": sizes[1:-1], "batch_size": sizes[-1], "dtype": dtype, "epochs": 1}
-    assert_matches_cpu(*blobs(200, sizes[0]), **SMALL | options, optimizer="sgd", members=2)
+    monkeypatch.setattr(levels, "BUSY_BLOCKS", 1)
+    monkeypatch.setattr(levels, "_MOST_SLICED_WEIGHTS", most_sliced)
+    options = {"hidden": sizes[1:-1], "batch_size": batch, "dtype": dtype, "epochs": 1}
+    X, y = blobs(batch + 20, sizes[0], sizes[-1])
+    assert_matches_cpu(X, y, **SMALL | options, task="classification", optimizer="sgd", members=2)
 
 
-def test_long_sums_are_split_and_match_the_cpu(cupy):
+def test_long_sums_match_the_cpu(cupy):
     options = {"hidden": 12, "batch_size": 1100, "dtype": "float64", "epochs": 1, "members": 2}
     assert_matches_cpu(*blobs(1300, 10), **SMALL | options)
     assert_matches_cpu(*blobs(30, 1030), **SMALL | options)
 
 
-def test_products_through_cublas_match_the_cpu(cupy, in_many_blocks, monkeypatch):
+@pytest.fixture
+def through_cublas(in_many_blocks, monkeypatch):
     monkeypatch.setattr(levels, "_BLAS_WORK", 2000)
-    assert_matches_cpu(*blobs(), **SMALL | {"hidden": (31, 17)}, dropout=0.1, dtype="float64")
+
+
+@pytest.mark.usefixtures("through_cublas")
+@pytest.mark.parametrize("has_a_handle", [True, False])
+@pytest.mark.parametrize(("members", "dtype"), [(1, "float64"), (3, "float32")])
+def test_products_through_cublas_match_the_cpu(cupy, members, dtype, has_a_handle, monkeypatch):
+    if not has_a_handle:
+        monkeypatch.setattr(blas, "_handle", mock.Mock(side_effect=OSError))
+    options = {"hidden": (31, 17), "members": members, "dtype": dtype, "optimizer": "momentum"}
+    assert_matches_cpu(*blobs(), **SMALL | options, dropout=0.1)
+
+
+@pytest.mark.usefixtures("through_cublas")
+def test_only_mixed_precision_rounds_to_tf32(cupy):
+    if int(cupy.cuda.Device().compute_capability) < 80:
+        pytest.skip("this GPU has no TF32")
+    X, y = blobs(128, 64)
+    options = SMALL | {"hidden": (64, 64), "batch_size": 128, "epochs": 1, "activation": "tanh"}
+    options |= {"optimizer": "sgd", "learning_rate": 1.0}
+    exact = flat(gpunn.train(X, y, device="cpu", dtype="float64", **options))
+    errors = {}
+    for asked in "mixed", None:
+        model = gpunn.train(X, y, device="cuda", precision=asked, **options)
+        errors[pickle.loads(pickle.dumps(model)).precision] = abs(flat(model) - exact).max()
+    assert errors["full"] < 1e-6 < 1e-5 < errors["mixed"] < 1e-2  # 2**-23 and 2**-10 of about 0.1
+    for unable in {"device": "cpu"}, {"device": "cuda", "dtype": "float64"}:
+        assert gpunn.train(X, y, precision="mixed", **options | unable).precision == "full"
+
+    network, rows = nn.Sequential(nn.Dense(64), nn.Dense(64)), X.astype("float32")
+    full, mixed = (nn.Learner(network, rows, device="cuda", precision=p) for p in ("full", "mixed"))
+    losses = [float(learner.step(rows, rows)) for learner in (full, mixed)]
+    assert (full.precision, mixed.precision) == ("full", "mixed")
+    assert losses[0] != losses[1] and losses[0] == pytest.approx(losses[1], rel=1e-2)
 
 
 def test_many_steps_repeat_to_the_bit(cupy, in_many_blocks):
@@ -181,6 +235,31 @@ def test_prediction_takes_any_number_of_passes(cupy, monkeypatch):
     for rows in X.astype("float32"), X[:0], X[:1]:
         found = model.to("cuda").predict_members(rows)
         np.testing.assert_allclose(found, model.predict_members(rows), atol=1e-5)
+
+
+def test_threads_on_their_own_streams_can_share_a_model(cupy):
+    X, y = curve(120)
+    on_cpu = gpunn.train(X, y, device="cpu", members=2, **SMALL)
+    model = on_cpu.to("cuda")
+
+    def predict(rows):
+        with cupy.cuda.Stream(non_blocking=True):
+            return model.predict(rows)
+
+    with ThreadPoolExecutor(4) as pool:
+        found = np.concatenate(list(pool.map(predict, np.split(X, 12))))
+    np.testing.assert_allclose(found, on_cpu.predict(X))
+
+
+def test_a_learner_may_run_far_ahead_of_the_device(cupy):
+    X, y = curve(150)
+    network = nn.Sequential(nn.Dense(5), nn.Dense(1))
+    on_gpu, on_cpu = (nn.Learner(network, X[:1], device=device) for device in ("cuda", "cpu"))
+    found, expected = (
+        [learner.step(X[row : row + 1], y[row : row + 1]) for row in range(150)]
+        for learner in (on_gpu, on_cpu)
+    )
+    np.testing.assert_allclose(list(map(float, found)), expected)
 
 
 def test_a_bad_cell_on_the_device_is_named(cupy):
@@ -256,14 +335,11 @@ def test_pytorch_tensors_stay_on_the_gpu():
     assert (model.predict(X) == y).float().mean() > 0.95
 
 
-@pytest.mark.parametrize("style", ["eager", "one block", "many blocks"])
-def test_every_layer_matches_the_cpu(cupy, style, request):
-    if style == "many blocks":
-        request.getfixturevalue("in_many_blocks")
+def test_every_layer_matches_the_cpu(cupy, engine):
     X, y = rows_with_ids(60)
     options = {"recipe": "plain", "epochs": 2, "batch_size": 20, "members": 2, "validation": 0.2}
     options |= {"layers": EVERY_LAYER, "optimizer": gpunn.Adam(epsilon=1e-3)}
-    model = assert_matches_cpu(X, y, "eager" if style == "eager" else "compiled", **options)
+    model = assert_matches_cpu(X, y, engine, **options)
     np.testing.assert_allclose(model.predict(X), model.to("cpu").predict(X), atol=1e-5)
 
 

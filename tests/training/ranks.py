@@ -49,8 +49,9 @@ def frames():
 
 
 def own_gpus():
-    with emulator.switched_on():
-        return matches_one_process(X, y, device="cuda", engine="eager")
+    with emulator.switched_on() as machine:
+        result = matches_one_process(X, y, device="cuda", engine="eager")
+    return f"{result}, with {sorted(machine.contexts)} open"
 
 
 def small_batches():

@@ -22,7 +22,7 @@ def test_three_real_ranks(tmp_path):
 
     assert seen["eager"] == seen["frames"] == ["eager on cpu"] * 3
     assert seen["compiled"] == seen["any_layers"] == ["compiled on cpu"] * 3
-    assert seen["own_gpus"] == ["eager on cuda:0", "eager on cuda:1", "eager on cuda:0"]
+    assert seen["own_gpus"] == [f"eager on cuda:{gpu}, with [{gpu}] open" for gpu in (0, 1, 0)]
     _, history, is_accurate = first = seen["small_batches"][0]
     assert seen["small_batches"] == [first] * 3
     assert len(history["validation_loss"]) == 4 and is_accurate

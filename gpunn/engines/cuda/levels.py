@@ -21,6 +21,7 @@ _BLAS_WORK = 2**28  # multiply-adds over all members; from here, cuBLAS is the f
 _BLAS_DEPTH = 2**14  # terms; cuBLAS shares a longer sum between blocks, and our kernels do not
 _MOST_SLICED_WEIGHTS = 2**18  # in a layer, since each slice reads them all
 _LEAST_HEIGHT, _MOST_HEIGHT = 2, 32
+_GRADIENT_HEIGHT = 8
 _WHOLE_OPERAND = {"matmul": 1, "take": 0}  # of which each row of the result may need any row
 
 
@@ -79,19 +80,25 @@ class Levels:
             self._whole_at[key], self._rows_at[key] = level + 1, level
 
     def add_graph(self, graph: Graph) -> None:
-        """This places what the kernels store. The graph's inputs must have their places already."""
-        for kernel in fuse(graph):
-            self._memory.place({name_of(node): node.shape for node in kernel.stores})
-            stores, reads = (list(map(name_of, own)) for own in (kernel.stores, kernel.reads))
-            if self.height is None or kernel.shape[0] != self._rows or sums_rows(kernel.head):
-                self.add(stages_of(kernel, self._memory, graph.dtype, None), stores, reads)
-                continue
-            ((task,),) = stages_of(kernel, self._memory, graph.dtype, self.height)
-            assert isinstance(task, Task)
-            whole = [node for node in kernel.reads if node.shape[0] != self._rows]
-            if kernel.head and kernel.head.op in _WHOLE_OPERAND:
-                whole.append(kernel.head.args[_WHOLE_OPERAND[kernel.head.op]])
-            self.add_by_rows(task, stores, reads, list(map(name_of, whole)))
+        """The graph's inputs must have their places already."""
+        kernels, members = fuse(graph), self._memory.members
+        while kernels:
+            kernel = kernels.pop(0)
+            if self.height and kernel.shape[0] == self._rows and not sums_rows(kernel.head):
+                task = self._task(kernel, graph.dtype, self.height)
+                whole = _read_whole(kernel, self._rows)
+                self.add_by_rows(task, _keys(kernel.stores), _keys(kernel.reads), _keys(whole))
+            elif self.height and (row_sums := _row_sums_of(kernel, kernels, members)):
+                # Blocks that take whole rows of a gradient can go on to sum them, with no launch.
+                kernels.remove(row_sums)
+                tasks = [
+                    self._task(own, graph.dtype, _GRADIENT_HEIGHT) for own in (kernel, row_sums)
+                ]
+                stores = _keys(kernel.stores + row_sums.stores)
+                self.add([[chained(tasks)]], stores, _keys(kernel.reads + row_sums.reads))
+            else:
+                stages = stages_of(kernel, self._memory, graph.dtype, None)
+                self.add(stages, _keys(kernel.stores), _keys(kernel.reads))
 
     def in_order(self) -> list[Level]:
         levels: list[Level] = []
@@ -100,8 +107,40 @@ class Levels:
             levels.append([*chain, *self._others[level]])
         return levels
 
+    def _task(self, kernel: Kernel, dtype: str, height: int) -> Task:
+        ((task,),) = stages_of(kernel, self._memory, dtype, height)
+        assert isinstance(task, Task)
+        return task
+
+
+def _keys(nodes: list[Node]) -> Keys:
+    return list(map(name_of, nodes))
+
+
+def _read_whole(kernel: Kernel, rows: int) -> list[Node]:
+    """The arrays from which one row of its result needs more than the same row."""
+    head, whole = kernel.head, [node for node in kernel.reads if node.shape[0] != rows]
+    if head and head.op in _WHOLE_OPERAND:
+        whole.append(head.args[_WHOLE_OPERAND[head.op]])
+    return whole
+
+
+def _row_sums_of(product: Kernel, later: list[Kernel], members: int) -> Kernel | None:
+    """A later kernel that reduces the product's rows, and needs nothing else but variables."""
+    if not (product.head and product.head.op == "matmul") or _suits_blas(product.head, members):
+        return None
+    for kernel in later:
+        computed = {node for node in kernel.reads if node.op != "input"}
+        reads_it_alone = computed and computed <= set(product.stores)
+        if kernel.reductions and kernel.shape == product.shape and reads_it_alone:
+            return kernel
+    return None
+
 
 def stages_of(kernel: Kernel, memory: Layout, dtype: str, height: int | None) -> list[Level]:
+    """One kernel's work. This places what it stores."""
+    memory.place({name_of(node): node.shape for node in kernel.stores})
+
     def array(node: Node) -> str:
         return memory.pointer(name_of(node))
 

@@ -13,7 +13,7 @@ from gpunn.engines.cuda.tasks import THREADS, WARP, Task, copying, on_one_thread
 from gpunn.engines.cuda.updates import merged_by_id, squared_norm, updates_in_place
 from gpunn.engines.trace.capture import IDS, SUM, VALUES, StepTrace
 from gpunn.engines.trace.fusion import fuse
-from gpunn.engines.trace.ir import SCALAR, Graph, name_of
+from gpunn.engines.trace.ir import SCALAR, Graph
 
 _SHARED_BYTES = 48 * 2**10  # what a block may have on any GPU
 _ALL_ROWS = sys.maxsize  # as a task's height
@@ -108,7 +108,6 @@ class Steps:
             [self._gather(memory, "cursor", _ALL_ROWS), self._copy_scalars(memory, "cursor")]
         ]
         for kernel in fuse(trace.gradients):
-            memory.place({name_of(node): node.shape for node in kernel.stores})
             levels += stages_of(kernel, memory, trace.gradients.dtype, _ALL_ROWS)
         levels += [[merged_by_id(table, memory)] for table in trace.tables]
         levels += self._second_half(memory, "cursor")
