@@ -16,7 +16,7 @@ from gpunn.engines.trace.ir import Shape
 from gpunn.errors import CompileError
 from gpunn.forking import cached_property
 
-AHEAD, BOUNDS = 32, "THREADS"
+AHEAD, BOUNDS = 32, "THREADS, 1"
 _MOST_MEMBERS = 2**16 - 1  # the length of that axis
 
 

@@ -36,11 +36,16 @@ class Product:
         self._height = height and min(height, self._rows)
         rows, columns = (self._height, _WIDEST_TILE) if self._height else self._tile(members)
         rows, columns = min(rows, self._rows), min(columns, self._columns)
-        self._cell_rows = min(_CELL, 1 << (rows - 1).bit_length())
         self._across = blocks_for(columns, _CELL)  # cells
-        self._down = min(blocks_for(rows, self._cell_rows), THREADS // self._across)
+        most_parts = max(1, self._depth // _LEAST_TERMS)
+        # A product that is too small to occupy every thread ends sooner in smaller cells.
+        for self._cell_rows in _CELL, 2, 1:
+            down = blocks_for(rows, self._cell_rows)
+            if self._cell_rows < 2 * rows and 2 * self._across * down * most_parts > THREADS:
+                break
+        self._down = min(down, THREADS // self._across)
         self._cells = self._across * self._down
-        self._parts = max(1, min(THREADS // self._cells, self._depth // _LEAST_TERMS))
+        self._parts = min(THREADS // self._cells, most_parts)
 
     def task(self, kernel: Kernel, statements: Statements, array: Callable[[Node], str]) -> Task:
         tile_rows, tile_columns = self._down * self._cell_rows, self._across * _CELL
