@@ -33,7 +33,7 @@ class Figure:
     device: str
     library: str
     precision: str = "full"
-    first: float | None = None  # with any compiling
+    first: float | None = None  # with any compiling; for a learner, of its whole first pass
     warm: float | None = None  # the median of the later runs; for a learner, of its best pass
     accuracy: float | None = None  # on the training rows, which shows that it did the work
     problem: str | None = None
@@ -84,7 +84,7 @@ def time_loop(name: str, loop: Loop, device: str) -> Iterator[Figure]:
             continue
         figure = Figure(name, "step", device, library)
         try:
-            kind = peer.load(str(peer.learner)) if peer else nn.Learner
+            kind = peer.load(str(peer.learner)) if peer else _our_learner
             learner = kind(loop.network(), batches[0][0], device=device)
             for call, one_pass in _passes(learner, batches).items():
                 first, warm, _ = _timed(one_pass, _LOOP_REPEATS, _LOOP_SECONDS)
@@ -108,10 +108,16 @@ def _our_trainer(work: Workload, X: Host, y: Host, device: str, precision: str =
     rows, options = require(device).put(X), work.options | {"precision": precision}
 
     def fit() -> Callable[[], Host]:
-        model = train(rows, y, device=device, progress=False, **options)
+        model = train(rows, y, device=device, engine="compiled", progress=False, **options)
+        if model.precision != precision:
+            raise RuntimeError(f"it ran in {model.precision} precision")
         return lambda: to_host(model.predict(rows))
 
     return fit
+
+
+def _our_learner(network: nn.Sequential, x: Host, device: str) -> nn.Learner:
+    return nn.Learner(network, x, device=device, engine="compiled")
 
 
 def _passes(learner: Any, batches: list[tuple[Host, Host]]) -> dict[str, Callable[[], Any]]:

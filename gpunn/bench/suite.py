@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from gpunn.backend.selection import require
+from gpunn.backend.selection import diagnose, require
 from gpunn.bench.compare import describe_machine
 from gpunn.bench.contests import OURS, Figure, lead, time_loop, time_training
 from gpunn.bench.loops import LOOPS
@@ -23,11 +23,15 @@ _PEER_MODULES = "sklearn", "torch", "jax"
 @dataclass
 class Suite:
     machine: dict[str, str] = field(default_factory=describe_machine)
+    devices: dict[str, str | None] = field(default_factory=diagnose)  # why any cannot be used
     checks: list[Check] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
 
     def run(self, devices: Sequence[str], show: Callable[[str], None]) -> None:
         """Each line is shown when it is known. If this is interrupted, those so far are kept."""
+        for device, problem in self.devices.items():
+            if problem:
+                show(f"{device} cannot be used: {problem}")
         for device in devices:
             for check in self_check(device):
                 self.checks.append(check)
@@ -51,6 +55,7 @@ class Suite:
         }
         content = {
             "machine": self.machine | peers,
+            "devices": self.devices,
             "checks": [check._asdict() for check in self.checks],
             "figures": list(map(dataclasses.asdict, self.figures)),
         }
@@ -81,5 +86,6 @@ def summaries(figures: list[Figure]) -> Iterator[str]:
 
 def _outcome(figure: Figure) -> str:
     if figure.warm is None:
-        return f"failed ({figure.problem})" if figure.library == OURS else "not run"
+        is_absent = str(figure.problem).startswith(ModuleNotFoundError.__name__)
+        return "not installed" if is_absent else f"not run ({figure.problem})"
     return f"{figure.warm:.3g} s" if figure.call == "train" else f"{figure.warm * 1e6:,.1f} us"

@@ -15,8 +15,10 @@ from gpunn import storage
 from gpunn.backend.arrays import is_sparse, like
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.backend.selection import select
+from gpunn.engines.forward import FEW_ROWS, Outputs, choose_forward
 from gpunn.errors import InputError
 from gpunn.files import write_atomically
+from gpunn.forking import cached_property
 from gpunn.interface import Array
 from gpunn.model import migrations
 from gpunn.model.any_library import forward
@@ -330,8 +332,25 @@ class Model:
         job = fitted.network, fitted.parameters, fitted.encoding, table, device, finish
         with self._working_on(table):
             if device != CPU:
-                return map_outputs(*job, fitted.forward_on(device, table.shape[0]))
+                return map_outputs(*job, self._kept_forward(fitted, table.shape[0]))
             return map_outputs(*job, fitted.row_forward if is_one_row else None)
+
+    def _kept_forward(self, fitted: Fitted, rows: int) -> Outputs:
+        """It holds the weights on the device, for as long as this model lives."""
+        key = fitted.encoding.dtype, rows <= FEW_ROWS
+        if key not in self._forwards:
+            job = fitted.network.outputs, fitted.parameters, (rows, fitted.encoding.width)
+            self._forwards[key] = choose_forward(*job, self._device)
+        return self._forwards[key]
+
+    @cached_property
+    def _forwards(self) -> dict[tuple[str, bool], Outputs]:
+        return {}
+
+    def _in_float64(self) -> "Model":
+        model = Model(self.fitted.in_float64, self._device)
+        model._forwards = self._forwards
+        return model
 
     def _working_on(self, table: Table) -> AbstractContextManager[None]:
         return (device_of(table) if self._device == CPU else self._device).current()

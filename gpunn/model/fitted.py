@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpunn.backend.device import CPU, Device, Host
-from gpunn.engines.forward import FEW_ROWS, Outputs, choose_forward, compiled_forward, eager_forward
+from gpunn.engines.forward import Outputs, compiled_forward, eager_forward
 from gpunn.forking import cached_property
 from gpunn.model.intervals import Intervals
 from gpunn.network.losses import Loss
@@ -55,20 +55,6 @@ class Fitted:
         if len(members) == 1:
             return eager_forward(self.network.outputs, members, CPU)
         return compiled_forward(self.network.outputs, members, (1, self.encoding.width))
-
-    def forward_on(self, device: Device, rows: int) -> Outputs:
-        """For a device other than the CPU. It is kept, so that the weights stay there."""
-        key = device, rows <= FEW_ROWS
-        if key not in self._forwards:
-            shape = rows, self.encoding.width
-            self._forwards[key] = choose_forward(
-                self.network.outputs, self.parameters, shape, device
-            )
-        return self._forwards[key]
-
-    @cached_property
-    def _forwards(self) -> dict[tuple[Device, bool], Outputs]:
-        return {}
 
     @cached_property
     def in_float64(self) -> "Fitted":

@@ -61,7 +61,7 @@ class _Tabular(_Parameters, Versioned):  # type: ignore[misc]
 
     def _in_float64(self) -> Model:
         """In float32, a row's last digits depend on its neighbours, which scikit-learn forbids."""
-        return Model(self.model_.fitted.in_float64, self.model_.device)
+        return self.model_._in_float64()
 
     def _table(self, X: Any, *, reset: bool) -> Any:
         if not reset:

@@ -43,7 +43,7 @@ def test_it_checks_and_times_everything_and_says_which_peers_are_absent(run, tmp
     ours, theirs = trained["gpunn"], trained["scikit-learn"]
     assert min(ours["accuracy"], theirs["accuracy"]) > 0.8
     assert f"gpunn has {theirs['warm'] / ours['warm']:.2f} times the speed" in out
-    assert "JAX not run" in out and "ModuleNotFoundError" in trained["JAX"]["problem"]
+    assert "JAX not installed" in out and "ModuleNotFoundError" in trained["JAX"]["problem"]
     assert figures_in(tmp_path / "all.json", "predict")["gpunn"]["warm"] > 0
 
 

@@ -28,7 +28,7 @@ def forget_which_programs_were_checked():
 
 @pytest.fixture
 def in_many_blocks(monkeypatch):
-    monkeypatch.setattr(program, "_SHARED_BYTES", 0)
+    monkeypatch.setattr(program, "SHARED_BYTES", 0)
 
 
 def counts_of_an_epoch(machine, X, y, **options):
@@ -137,11 +137,14 @@ def test_prediction_is_compiled_for_all_members_at_once(machine):
 
 def test_weights_go_up_once_for_any_number_of_predictions(machine):
     X, y = blobs()
-    model = gpunn.train(X, y, members=2, **SMALL | {"device": "cpu"}).to("cuda")
-    model.predict(X[:1])
+    pool = backend.cupy().get_default_memory_pool()
+    on_cpu, before = gpunn.train(X, y, members=2, **SMALL | {"device": "cpu"}), pool.used_bytes()
+    (model := on_cpu.to("cuda")).predict(X[:1])
     machine.counts.clear()
     model.predict(X[:7])
     assert (machine.counts["uploads"], machine.counts["uploaded bytes"]) == (1, X[:7].size * 4)
+    del model
+    assert pool.used_bytes() <= before
 
 
 @pytest.mark.parametrize("precision", ["full", "mixed"])

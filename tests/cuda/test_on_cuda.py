@@ -46,7 +46,7 @@ def cupy(request):
 @pytest.fixture
 def in_many_blocks(monkeypatch):
     """As a network too large for one block is run."""
-    monkeypatch.setattr(program, "_SHARED_BYTES", 0)
+    monkeypatch.setattr(program, "SHARED_BYTES", 0)
 
 
 @pytest.fixture(params=["eager", "one block", "slices", "tiles"])
@@ -142,6 +142,7 @@ def test_long_sums_match_the_cpu(cupy):
     options = {"hidden": 12, "batch_size": 1100, "dtype": "float64", "epochs": 1, "members": 2}
     assert_matches_cpu(*blobs(1300, 10), **SMALL | options)
     assert_matches_cpu(*blobs(30, 1030), **SMALL | options)
+    assert_matches_cpu(*blobs(1100, 4), **SMALL | options | {"hidden": 4})  # padded in many parts
 
 
 @pytest.fixture
@@ -154,7 +155,8 @@ def through_cublas(in_many_blocks, monkeypatch):
 @pytest.mark.parametrize(("members", "dtype"), [(1, "float64"), (3, "float32")])
 def test_products_through_cublas_match_the_cpu(cupy, members, dtype, has_a_handle, monkeypatch):
     if not has_a_handle:
-        monkeypatch.setattr(blas, "_handle", mock.Mock(side_effect=OSError))
+        monkeypatch.setattr(blas, "_handle", blas._handle.__wrapped__)
+        monkeypatch.setattr(blas.Blas, "multiply", mock.Mock(side_effect=RuntimeError))
     options = {"hidden": (31, 17), "members": members, "dtype": dtype, "optimizer": "momentum"}
     assert_matches_cpu(*blobs(), **SMALL | options, dropout=0.1)
 

@@ -29,7 +29,7 @@ def make(request, monkeypatch):
     if "emulated" in place:
         request.getfixturevalue("machine")
     if "many blocks" in place:
-        monkeypatch.setattr(program, "_SHARED_BYTES", 0)
+        monkeypatch.setattr(program, "SHARED_BYTES", 0)
     program.generate.cache_clear()
     device = (
         "cuda:0" if " " in place else needed("torch") and "torch:cpu" if place == "torch" else "cpu"

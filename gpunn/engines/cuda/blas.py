@@ -74,7 +74,13 @@ def own_blas(device: Device) -> Blas | None:
 
 @functools.cache
 def _handle(device: Device) -> Blas:
-    return Blas(_library())
+    """It is tried at once, so that a failure comes before any training."""
+    blas, workspace = Blas(_library()), cupy().empty(WORKSPACE_BYTES, np.uint8)
+    arrays = [device.put(np.ones((1, 8, 8), np.float32)) for _ in range(3)]
+    for uses_tf32 in {False, device.has_tf32}:
+        blas.multiply(arrays, (False, False), workspace, uses_tf32=uses_tf32)
+    cupy().cuda.get_current_stream().synchronize()
+    return blas
 
 
 def _library() -> Any:

@@ -78,10 +78,11 @@ class Module:
         return self.add_kernel(kind, ends[-1], max(task.shared for task in tasks), branches)
 
     def add_kernel(self, kind: str, blocks: int, shared: int, body: str) -> Launch:
+        # Threads pass values through the arena. With __restrict__, a load could pass a barrier.
         name = f"{kind}{len(self._kernels) + 1}"
         self._kernels[name] = f"""
             extern "C" __global__ void __launch_bounds__({BOUNDS})
-            {name}(real* __restrict__ variables, real* __restrict__ arena, {self._parameters}) {{
+            {name}(real* __restrict__ variables, real* arena, {self._parameters}) {{
                 __shared__ __align__(16) real shared[{max(1, shared)}];
                 const size_t member = blockIdx.y;
                 {body}

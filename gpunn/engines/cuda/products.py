@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable
 
 from gpunn.engines.cuda.expressions import Statements, variable
-from gpunn.engines.cuda.tasks import THREADS, Task, blocks_for
+from gpunn.engines.cuda.tasks import SHARED_BYTES, THREADS, Task, blocks_for
 from gpunn.engines.trace.fusion import Kernel
 from gpunn.engines.trace.ir import Node, product_sizes
 
@@ -18,6 +18,7 @@ _TILES = (64, 64), (32, 64), (32, 32), (16, 32), (16, 16), (8, 16), (8, 8)
 _LEAST_TILES = 64
 _WIDEST_TILE = 256
 _LEAST_TERMS = 4  # in a part
+_MOST_SHARED = SHARED_BYTES // 8  # elements, even of float64
 _PACKS_IN_BANKS = 8  # shared memory serves so many threads' packs at once, if their banks differ
 
 
@@ -46,6 +47,8 @@ class Product:
         self._down = min(down, THREADS // self._across)
         self._cells = self._across * self._down
         self._parts = min(THREADS // self._cells, most_parts)
+        while self._parts * self._stride > _MOST_SHARED:
+            self._parts //= 2
 
     def task(self, kernel: Kernel, statements: Statements, array: Callable[[Node], str]) -> Task:
         tile_rows, tile_columns = self._down * self._cell_rows, self._across * _CELL

@@ -9,13 +9,12 @@ from gpunn.engines.cuda.call import CallFormat
 from gpunn.engines.cuda.levels import BlasProduct, Level, Levels, slice_height, stages_of
 from gpunn.engines.cuda.memory import Layout
 from gpunn.engines.cuda.module import Launch, Module
-from gpunn.engines.cuda.tasks import THREADS, WARP, Task, copying, on_one_thread
+from gpunn.engines.cuda.tasks import SHARED_BYTES, THREADS, WARP, Task, copying, on_one_thread
 from gpunn.engines.cuda.updates import merged_by_id, squared_norm, updates_in_place
 from gpunn.engines.trace.capture import IDS, SUM, VALUES, StepTrace
 from gpunn.engines.trace.fusion import fuse
 from gpunn.engines.trace.ir import SCALAR, Graph
 
-_SHARED_BYTES = 48 * 2**10  # what a block may have on any GPU
 _ALL_ROWS = sys.maxsize  # as a task's height
 _BATCH = "x", "y", "weight"
 
@@ -112,7 +111,7 @@ class Steps:
         levels += [[merged_by_id(table, memory)] for table in trace.tables]
         levels += self._second_half(memory, "cursor")
         shared = max(task.shared for level in levels for task in level if isinstance(task, Task))
-        if (memory.size + shared) * np.dtype(self._module.dtype).itemsize > _SHARED_BYTES:
+        if (memory.size + shared) * np.dtype(self._module.dtype).itemsize > SHARED_BYTES:
             return None
 
         def copy(name: str, source: Layout, target: Layout) -> str:

@@ -14,6 +14,7 @@ from tests.cuda.emulator import native, ptx
 from tests.cuda.emulator.streams import Stream
 
 _HEAP_BYTES, _GRANULE, _HISTORY_PER_BYTE = 2**32, 256, 3  # the last two as in memory.h
+_SHARED_BYTES = 48 * 2**10
 _NO_RESERVE = 0x4000  # Linux's MAP_NORESERVE
 _UPLOAD, _DOWNLOAD = 1, 2
 _NO_MEMORY, _BAD_CONFIGURATION, _NO_DRIVER, _BAD_DEVICE, _CAPTURING = 2, 9, 35, 101, 900
@@ -269,7 +270,8 @@ class Machine:
             raise _error(_BAD_DEVICE)
         if min(sizes) < 1 or max(grid[1:]) > 65535 or np.prod(block) > 1024 or shared_bytes:
             raise _error(_BAD_CONFIGURATION)
-        kernel = module.kernel(name)
+        if (kernel := module.kernel(name)).shared_bytes > _SHARED_BYTES:
+            raise _error(_BAD_CONFIGURATION)
         parameters = kernel.packed(arguments)  # which a graph keeps as they are now
         self.stream(handle).add(lambda: self._run(name, kernel, parameters, device, grid, block))
 
