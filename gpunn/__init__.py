@@ -1,6 +1,7 @@
 """Fast small neural networks, written once against the Array API, for CPUs and CUDA GPUs."""
 
 from gpunn import nn
+from gpunn.auto.api import train, tune
 from gpunn.backend.selection import available_devices
 from gpunn.bench.compare import compare_devices
 from gpunn.bench.report import load_timings
@@ -22,7 +23,6 @@ from gpunn.network.losses import BinaryCrossEntropy, CrossEntropy, Huber, Quanti
 from gpunn.network.optimizers import SGD, Adam
 from gpunn.network.schedules import Cosine, Cyclic, Exponential, Linear
 from gpunn.public import pickle_by_public_name
-from gpunn.training.api import train, tune
 from gpunn.training.stages import Epoch
 
 __version__ = "0.2.0"

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from gpunn import nn
+from gpunn.auto.api import train
 from gpunn.backend.device import Host, to_host
 from gpunn.backend.selection import require
 from gpunn.bench.compare import time_calls
 from gpunn.bench.loops import Loop
 from gpunn.bench.peers import Fit
 from gpunn.bench.workloads import Workload
-from gpunn.training.api import train
 
 T = TypeVar("T")
 OURS = "gpunn"

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpunn.auto.api import train
 from gpunn.backend.arrays import adopt, is_sparse
 from gpunn.backend.device import Device, Host, to_host
 from gpunn.bench.workloads import WORKLOADS, Workload
 from gpunn.errors import GpunnWarning, InputError
 from gpunn.options import whole
 from gpunn.tables.intake import as_array_or_frame, as_table, take_rows
-from gpunn.training.api import train
 from gpunn.training.config import OPTIONS, Config
 from gpunn.training.fingerprint import digest, settings_of
 from gpunn.training.recipes import RECIPES

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpunn import nn
+from gpunn.auto.api import train
 from gpunn.bench.contests import describe_failure
 from gpunn.bench.workloads import Workload
 from gpunn.errors import GpunnWarning
-from gpunn.training.api import train
 
 _TOLERANCE = 0.02  # of what training changed in the predictions
 _BLOCK = nn.Residual(nn.LayerNorm(), nn.Dense(48), nn.Activation("gelu"), nn.Dense(40))

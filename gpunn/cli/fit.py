@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from gpunn.auto.api import TRIALS, fit
 from gpunn.backend.selection import select
 from gpunn.cli import arguments as flags
 from gpunn.cli.curves import plot_curves
@@ -27,7 +28,6 @@ from gpunn.cli.terminal import say
 from gpunn.figures import image_format
 from gpunn.model import Model, load
 from gpunn.training import signals
-from gpunn.training.api import TRIALS, fit
 from gpunn.training.config import OPTIONS, Config
 from gpunn.training.labelled import Labelled
 from gpunn.training.stages import Result
@@ -82,6 +82,7 @@ def train(
 ) -> None:
     """Train a model on a table, and report how well it predicts rows that it has not seen."""
     trials, groups = options.pop("trials", 0), options.pop("groups")
+    seconds = options.pop("seconds", None)
     checkpoint, start_file = (options[n] and Path(options[n]) for n in ("checkpoint", "start"))
     options["hidden"] = flags.whole_numbers("--hidden", options["hidden"])
     if quantiles is not None:
@@ -121,7 +122,7 @@ def train(
     model, start = None, time.perf_counter()
     try:
         with signals.handled():
-            result = fit(table.X, as_targets(table.y), options, before_training, trials)
+            result = fit(table.X, as_targets(table.y), options, before_training, trials, seconds)
             model = result.model
             seconds, epochs = (
                 time.perf_counter() - start,
@@ -130,7 +131,7 @@ def train(
             where = f"{model.device} ({model.engine})"
             say(f"Trained in {seconds:.1f} s on {where}; kept epoch {model.best_epoch} of {epochs}")
             say(f"Recipe: {model.recipe}")
-            if trials:
+            if model.trials is not None:
                 for line in model.trials.head(_TRIALS_SHOWN).to_string(index=False).splitlines():
                     say(line)
             is_saved = not output or saved(model, output)
@@ -162,7 +163,11 @@ _Trials = Annotated[int, typer.Option(min=1, help="How many settings to try.")]
 _trials = inspect.Parameter(
     "trials", inspect.Parameter.KEYWORD_ONLY, default=TRIALS, annotation=_Trials
 )
-_set_parameters(tune, [*inspect.signature(train).parameters.values(), _trials])
+_Seconds = Annotated[
+    float | None, typer.Option(help="Stop with the best model so far after about this long.")
+]
+_seconds = _trials.replace(name="seconds", default=None, annotation=_Seconds)
+_set_parameters(tune, [*inspect.signature(train).parameters.values(), _trials, _seconds])
 
 
 def _report(result: Result, table: FileTable, tests: list[FileTable]) -> None:

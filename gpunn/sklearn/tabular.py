@@ -11,6 +11,7 @@ from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from gpunn.auto.api import train
 from gpunn.backend.arrays import is_on_gpu, on_host
 from gpunn.backend.device import Host, to_host
 from gpunn.errors import InputError
@@ -22,7 +23,6 @@ from gpunn.tables.intake import as_array_or_frame, check_row_order
 from gpunn.tables.names import column_names
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.tasks import Task
-from gpunn.training.api import train
 from gpunn.training.config import OPTIONS, Config
 
 # fit takes the first three, and the seed is random_state. A communicator cannot be cloned.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import combinations
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from gpunn.backend.ranks import Ranks
 from gpunn.forking import cached_property
 from gpunn.tables.anonymity import LEAST_COUNT
 from gpunn.tables.encoding import Encoding
+from gpunn.tables.factors import ROWS_PER_LEVEL, Ratings, gain_from_vectors, vectors_of
 from gpunn.tables.intake import Table
 from gpunn.tables.levels import FEW_LEVELS
 from gpunn.tables.split import FOLDS
@@ -21,6 +23,7 @@ _WILD = 5.0  # deviations; a target is clipped here, lest one row decide its lev
 _FEW_VALUES, _ROWS_PER_VALUE = 16, 100  # a number with more values, this common, acts as a level
 _MOST_CANDIDATES, _MOST_NUMBERS = 64, 8  # more are an image or a signal, and no table
 _LEAST_ROUGHNESS = 3.0
+_FEW_IDS, _MOST_IDS = 100, 3  # whole numbers with fewer values are amounts; columns to pair up
 
 Levels = dict[int, Host]  # by column: a numeric one's values, or nothing for a category
 
@@ -40,6 +43,19 @@ def repeating_numbers(encoding: Encoding, sample: Host, rows: int) -> Levels:
     return found if len(found) <= _MOST_CANDIDATES else {}
 
 
+def likely_ids(encoding: Encoding, sample: Host, rows: int) -> Levels:
+    """The few categories or whole numbers with the most levels, if those repeat often enough."""
+    found = many_levels(encoding)
+    for index, cells in zip(encoding.numeric, sample.T):
+        if encoding.columns[index].kind == "number" and not np.nan_to_num(cells % 1).any():
+            values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
+            if len(common := values[counts >= LEAST_COUNT]) > _FEW_IDS:
+                found[index] = common
+    sizes = {i: len(values) or len(encoding.columns[i].levels) for i, values in found.items()}
+    repeated = [index for index, size in sizes.items() if ROWS_PER_LEVEL * size <= rows]
+    return {i: found[i] for i in sorted(repeated, key=lambda index: -sizes[index])[:_MOST_IDS]}
+
+
 class Tally:
     """The rows that statistics are learned from."""
 
@@ -50,7 +66,7 @@ class Tally:
         self._y, self._weight = y, weight
 
     def fit(
-        self, encoding: Encoding, levels: Levels, targets: Targets
+        self, encoding: Encoding, levels: Levels, ids: Levels, targets: Targets
     ) -> tuple[Encoding, Encoding]:
         """The encoding for the model, and the one to train on."""
         sums, roughness = self._sums(encoding, levels, targets), {}
@@ -62,14 +78,34 @@ class Tally:
         for place, column in enumerate(sorted(roughness, key=roughness.__getitem__, reverse=True)):
             if place >= _MOST_NUMBERS or roughness[column] < _LEAST_ROUGHNESS:
                 del sums[column]
-        stored, folded = (
-            [
-                own.statistic(column, levels[column], out_of_fold=flag)
-                for column, own in sums.items()
-            ]
-            for flag in (False, True)
-        )
+        vectors = self._vectors(encoding, ids, targets)
+        levels |= (paired := {column: ids[column] for column in vectors})
+        sums |= self._sums(encoding, paired, targets)
+        stored: list[Statistic] = []
+        folded: list[Statistic] = []
+        for column, own in sums.items():
+            for statistics, versions in (stored, slice(1)), (folded, slice(1, None)):
+                new = own.statistic(column, levels[column], out_of_fold=statistics is folded)
+                if column in vectors:
+                    new = replace(new, inputs=np.dstack([new.inputs, vectors[column][versions]]))
+                statistics.append(new)
         return self._encodings(encoding, stored, folded)
+
+    def _vectors(self, encoding: Encoding, ids: Levels, targets: Targets) -> dict[int, Host]:
+        """For the two columns of ids that interact the most, if any do."""
+        if len(ids) < 2:
+            return {}
+        codes = dict(self._codes(encoding, ids))
+        y = self._standard(self._picked(targets)[1])[0][:, -1]
+
+        def job(pair: tuple[int, int]) -> tuple[Ratings, list[int], Ranks]:
+            both = np.stack([codes[column] for column in pair])
+            ratings = Ratings(both, y, self._row_weights, self._folds[self._rows])
+            sizes = [len(ids[column]) or len(encoding.columns[column].levels) for column in pair]
+            return ratings.at(np.flatnonzero(both.min(axis=0) >= 0)), sizes, self._ranks
+
+        gain, best = max((gain_from_vectors(*job(pair)), pair) for pair in combinations(ids, 2))
+        return dict(zip(best, vectors_of(*job(best)))) if gain else {}
 
     def extend(
         self, encoding: Encoding, targets: Targets, predict: Callable[[Host], Host] | None

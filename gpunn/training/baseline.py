@@ -50,7 +50,7 @@ def warn_if_useless(fitted: Fitted, trainer: Trainer) -> None:
             f"{reached:.4g}, and a constant's is {constant:.4g}. {advice}. Or the inputs may say "
             "nothing about the target.",
             GpunnWarning,
-            stacklevel=7,
+            stacklevel=8,
         )
 
 

@@ -9,23 +9,28 @@ from gpunn.backend.device import Host, to_host
 from gpunn.tables import sparse
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.extension import with_new_spreads
-from gpunn.tables.fit_statistics import Levels, many_levels, repeating_numbers
+from gpunn.tables.fit_statistics import Levels, likely_ids, many_levels, repeating_numbers
 from gpunn.tables.fitting import sample_numbers, with_rare_flags
 from gpunn.tables.scaling import Scaling
 from gpunn.training.config import Config
 from gpunn.training.labelled import Labelled
 
 
-def scaled(data: Labelled, rows: Host, config: Config) -> tuple[Encoding, Levels]:
-    """The encoding with its scaling, and the columns that may get target statistics."""
+def scaled(data: Labelled, rows: Host, config: Config) -> tuple[Encoding, Levels, Levels]:
+    """The encoding with its scaling, the columns that may get target statistics, and any ids."""
     encoding = data.encoding
     scaling, sample = _fit(data, rows, config)
     if sample is None:
-        return replace(encoding, scaling=scaling), {}
+        return replace(encoding, scaling=scaling), {}, {}
     count = sum(data.ranks.gather(len(rows)))
     numbers = repeating_numbers(encoding, sample, count) if config.squashes_inputs else {}
     scaling = scaling.held_within(sample, _bounded(encoding, config))
-    return replace(encoding, scaling=scaling), many_levels(encoding) | numbers
+    ids = (
+        likely_ids(encoding, sample, count)
+        if config.squashes_inputs and not config.resumes_format_2
+        else {}
+    )
+    return replace(encoding, scaling=scaling), many_levels(encoding) | numbers, ids
 
 
 def extended(data: Labelled, rows: Host, config: Config) -> Encoding:
@@ -69,6 +74,7 @@ def _fit(data: Labelled, rows: Host, config: Config) -> tuple[Scaling, Host | No
     rng = np.random.default_rng([config.seed, ranks.rank])
     sample = sample_numbers(encoding, table, rows, rng, ranks)
     sample[:, : len(encoding.id_levels)] = 0  # ids are not scaled
+    sample[:, list(config.muted)] = 0
     if config.resumes_format_2:
         scaling = Scaling.fit(sample, squashes=config.squashes_inputs, blurs=False)
     else:
@@ -78,6 +84,7 @@ def _fit(data: Labelled, rows: Host, config: Config) -> tuple[Scaling, Host | No
         scaling = Scaling.fit(sample, squashes=config.squashes_inputs, logs_tails=logs_tails)
     if len(sample) < sum(ranks.gather(len(rows))) and not scaling.factor.all():
         scaling = with_rare_flags(scaling, encoding, table, rows, ranks)
+        scaling.factor[list(config.muted)] = 0
     return scaling, sample
 
 

@@ -73,7 +73,7 @@ class Labelled:
         return _labels(self.raw, self.targets)
 
     def resolve(self, given: Config) -> Config:
-        return resolve(given, self.targets, self.count, self.sparse_inputs)
+        return resolve(given, self.targets, self.count, self.sparse_inputs, self.encoding.width)
 
     def take(self, places: Host) -> "Labelled":
         """The kept rows at these places, which may repeat."""

@@ -12,6 +12,7 @@ from gpunn.tables.tasks import Task
 
 Values = dict[str, Any]
 _MOST_HELD = 50_000
+_FOR_INTERVALS = 20  # held-out rows, which support a coverage of 95%
 _VAST = 2_000_000  # rows; with more, each member's own row order takes too much memory
 _MANY_SPARSE_INPUTS, _SPARSE_WEIGHTS, _SPARSE_EPOCHS = 2000, 2**20, 30
 
@@ -87,11 +88,13 @@ def smooth(task: Task, rows: int) -> Values:
         "epochs": 8 * _epochs(rows),
         "batch_size": 64,
         "members": 2,
-        "validation": min(0.1, _MOST_HELD / rows),
+        "validation": min(max(0.1, _FOR_INTERVALS / rows), 0.25, _MOST_HELD / rows),
         "rival_decay": 0.05,
         "stalls": False,
         "pilot_share": 0.1,
-        "race_margin": 0.95 if task == "regression" else 0.75,
+        "preference": 2,
+        "halves_to_come": 2,
+        "handicap": 0.1,
     }
 
 
@@ -101,7 +104,8 @@ def linear(task: Task, rows: int) -> Values:
         "inits": ("glorot", "zero"),
         "learning_rate": 0.02,
         "pilot_share": 0.25,
-        "race_margin": 0.98,
+        "preference": 0,
+        "handicap": 0.03,
     }
 
 

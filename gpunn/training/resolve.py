@@ -27,11 +27,26 @@ _LINKS = {  # that a user's loss may have been written for, the usual one first
     "multilabel": ["sigmoid", "identity"],
     "regression": ["identity", "exp", "sigmoid"],
 }
+_SOLVABLE_LOSSES = losses.Squared, losses.CrossEntropy, losses.BinaryCrossEntropy
+_SOLVED_WORK, _WORK_OF_A_LOSS = 2**22, 200  # multiply-adds in one step, for one member and penalty
+_ROWS_PER_INPUT = 5  # in a sample that is worth solving for
+_OF_DESCENT = {
+    "optimizer",
+    "learning_rate",
+    "schedule",
+    "weight_decay",
+    "epochs",
+    "batch_size",
+    "patience",
+}
 _ROWS_TO_HOLD_OUT = 20  # of fewer, each row teaches what no other can, as in a truth table
 _ROWS_TO_RECALIBRATE = 500  # fewer would only spoil the temperature that a model has
 
 
-def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> Config:
+def resolve(
+    given: Config, targets: Targets, rows: int, sparse_inputs: int, inputs: int = 0
+) -> Config:
+    """`inputs` is about how many the columns will make, if that is known yet."""
     task, chosen = targets.task, {n: v for n in OPTIONS if (v := getattr(given, n)) is not None}
     if given.recipe == "auto":
         del chosen["recipe"]
@@ -48,6 +63,8 @@ def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> C
         usual["members"] = 1  # whoever shapes a network wants that one
     if rows < _ROWS_TO_HOLD_OUT and given.metric == "loss" and not given.resumes_format_2:
         usual |= {"validation": 0.0, "refits": False}
+    if recipe == "smooth" and given.resumes_format_2:
+        usual["validation"] = min(usual["validation"], 0.1)
     if recipe == "classic" and given.resumes_format_2:
         usual["rescales_inputs"] = False
     elif recipe == "classic":
@@ -73,9 +90,10 @@ def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> C
     rival = config.rival_decay if is_free and not chosen.keys() & {"members", "weight_decay"} else 0
     is_open = not chosen.keys() & {"validation", "epochs", "patience"}
     refits = config.refits and config.members == 1 and is_open
-    return replace(
+    config = replace(
         config,
         resumes_format_2=given.resumes_format_2,
+        muted=given.muted,
         rival_decay=rival,
         loss=loss,
         outputs=outputs,
@@ -86,6 +104,22 @@ def resolve(given: Config, targets: Targets, rows: int, sparse_inputs: int) -> C
         stalls=config.stalls and not refits,  # so few rows are no guide, and cost no time
         validation=_REHEARSAL_SHARE if refits else config.validation,
     )
+    can_solve = recipe == "linear" and config.is_a_line and config.validation and not sparse_inputs
+    is_fresh = not (config.start or config.weights or config.resumes_format_2)
+    if can_solve and is_fresh and type(loss) in _SOLVABLE_LOSSES:
+        return _with_line_solved(config, chosen, rows, inputs)
+    return config
+
+
+def _with_line_solved(config: Config, chosen: Values, rows: int, inputs: int) -> Config:
+    """Descent goes on from the solution if that saw only a sample, or the user asked for it."""
+    most_rows = _SOLVED_WORK // (config.outputs * (inputs + _WORK_OF_A_LOSS))
+    if most_rows < min(rows, _ROWS_PER_INPUT * inputs):
+        return config
+    config = replace(config, solved_rows=most_rows)
+    if rows > most_rows or chosen.keys() & _OF_DESCENT:
+        return config
+    return replace(config, is_solved=True, epochs=1, learning_rate=0.0, batch_size=rows)
 
 
 def quantiles_of(loss: Loss | None) -> list[float]:

@@ -1,13 +1,37 @@
-"""Requests to stop, such as Ctrl-C or a scheduler's SIGTERM, as exceptions that carry a model."""
+"""Requests to stop, such as Ctrl-C, SIGTERM or a deadline, as exceptions that carry a model."""
 
 import contextlib
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from time import monotonic
 from typing import Any, NoReturn
 
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"  # Windows alone has the last, and lacks SIGHUP
 _REQUESTS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
+_deadline = ContextVar("deadline", default=math.inf)
+
+
+class OutOfTime(Exception):
+    """Raised between steps, once the deadline has passed."""
+
+    model: Any = None
+
+
+@contextlib.contextmanager
+def deadline(time: float) -> Iterator[None]:
+    """By `time.monotonic`, for any training in this context."""
+    token = _deadline.set(time)
+    try:
+        yield
+    finally:
+        _deadline.reset(token)
+
+
+def is_overdue() -> bool:
+    return monotonic() > _deadline.get()
 
 
 def raise_for(number: int, frame: object = None) -> NoReturn:

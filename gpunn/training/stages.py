@@ -124,11 +124,15 @@ def finish(
         return is_stopping
 
     def after_steps() -> None:
-        number = max(ranks.gather(pending[0] if pending else 0))
-        if checkpoint and (number or is_stopping or not trainer.epochs_left or checkpoint.is_due):
+        requests = ranks.gather((pending[0] if pending else 0, signals.is_overdue()))
+        number, is_overdue = max(requests)
+        is_ending = number or is_overdue or is_stopping or not trainer.epochs_left
+        if checkpoint and (is_ending or checkpoint.is_due):
             save()
         if number:
             signals.raise_for(number)
+        if is_overdue and trainer.epochs_left:
+            raise signals.OutOfTime
 
     save()  # so that a path that cannot be written costs no training
     has_callback = any(ranks.gather(config.callback is not None))

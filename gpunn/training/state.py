@@ -13,11 +13,12 @@ from gpunn.errors import InputError
 from gpunn.interface import Arrays
 from gpunn.network.epoch import AVERAGE, BEST, FORMER_BEST, TEMPERATURES
 from gpunn.network.network import Network, first_product
-from gpunn.network.step import TrainingStep
 from gpunn.seeds import generator
 from gpunn.tables.extension import old_inputs
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
+from gpunn.training.line import solved_lines
+from gpunn.training.plan import Plan
 
 PER_MEMBER = "learning_rate", "weight_decay", "dropout", "input_penalty"
 TEMPERATURE_GRID = 2 ** (np.arange(-2, 5) / 2)
@@ -44,10 +45,13 @@ class TrainState:
     has_stalled: bool = False
 
     @classmethod
-    def start(cls, config: Config, step: TrainingStep, data: Dataset) -> "TrainState":
-        count = config.members
+    def start(cls, plan: Plan) -> "TrainState":
+        config, step, data, count = plan.config, plan.step, plan.data, plan.config.members
         each = [_first_parameters(config, step.network, data, member) for member in range(count)]
         parameters = {n: np.stack([own[n] for own in each], dtype=config.dtype) for n in each[0]}
+        if config.solved_rows:
+            solved = (np.ascontiguousarray(array, config.dtype) for array in solved_lines(plan))
+            parameters = dict(zip(parameters, solved))
         copies = ["", BEST, FORMER_BEST] + [AVERAGE] * (config.averaging < 1)
         variables = {
             prefix + name: array for prefix in copies for name, array in parameters.items()
@@ -60,7 +64,7 @@ class TrainState:
         settings = {
             name: value
             for name, value in settings.items()
-            if value is not None and np.count_nonzero(value)
+            if name == "learning_rate" or (value is not None and np.count_nonzero(value))
         }
         if config.calibrates:
             settings |= {"doubt": 0, **dict(zip(TEMPERATURES, TEMPERATURE_GRID))}

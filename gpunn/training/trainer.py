@@ -39,7 +39,7 @@ class Trainer:
         self.config, self.data, self.plan = config, data, Plan(config, data)
         plan, members = self.plan, range(config.members)
         with plan.device.current():
-            first = TrainState.start(config, plan.step, data)
+            first = TrainState.start(plan)
             if state and any(
                 state.variables[n].shape != a.shape
                 for n, a in first.variables.items()

@@ -87,7 +87,7 @@ def test_ids_and_thousands_of_levels_make_few_inputs():
 
 
 def test_the_encoding_is_fitted_on_training_rows_only():
-    from gpunn.training.api import fit
+    from gpunn.auto.api import fit
 
     X = np.random.default_rng(0).normal(size=(100, 2))
     outcome = fit(X, X[:, 0], {"recipe": "tabular", "epochs": 1, "members": 1})

@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import gpunn
+from gpunn.auto.api import fit
 from gpunn.backend.ranks import Ranks
-from gpunn.training.api import fit
 from gpunn.training.config import Config
 from gpunn.training.dataset import prepare
 from gpunn.training.labelled import label

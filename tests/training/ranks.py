@@ -96,7 +96,7 @@ def gaps_and_intervals():
 
 def one_row_in_a_sampled_race():
     X, y = (array[: 150 if rank else 1] for array in curve(150))
-    with mock.patch("gpunn.training.race._PILOT_ROWS", 200):
+    with mock.patch("gpunn.auto.race._PILOT_ROWS", 200):
         return gpunn.train(X + rank / 100, y, comm=comm, patience=2, task="regression").task
 
 

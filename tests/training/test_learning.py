@@ -88,7 +88,7 @@ def test_probabilities_are_no_classes_and_the_advice_works(digits, options):
     ("data", "options"),
     [
         (curve(), {"recipe": "tabular", "learning_rate": 1e-9}),
-        (blobs(), {"recipe": "linear", "learning_rate": 1e-9}),
+        (blobs(), {"recipe": "tabular", "learning_rate": 1e-9}),
         ((curve()[0], curve()[1] + 1e4), {"recipe": "plain"}),
         (curve(), {"recipe": "linear", "learning_rate": 1e-9, "loss": gpunn.Quantile(0.9)}),
     ],

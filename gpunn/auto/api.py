@@ -1,17 +1,21 @@
 """`gpunn.train` and `gpunn.tune`."""
 
 import inspect
+import math
 import textwrap
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from gpunn.auto.race import rank
+from gpunn.auto.tuning import Search
 from gpunn.backend.device import CPU
 from gpunn.backend.ranks import Ranks
 from gpunn.backend.selection import select
 from gpunn.errors import DivergenceError
 from gpunn.model import Model
-from gpunn.options import whole
+from gpunn.options import real, whole
 from gpunn.tables.intake import as_table
 from gpunn.training import signals
 from gpunn.training.checkpoint import Checkpoint
@@ -19,9 +23,7 @@ from gpunn.training.config import OPTIONS, Config
 from gpunn.training.dataset import prepare
 from gpunn.training.fingerprint import settings_of
 from gpunn.training.labelled import Labelled, label
-from gpunn.training.race import rank
 from gpunn.training.stages import Result, run_stages
-from gpunn.training.tuning import Search
 
 TRIALS = 48
 
@@ -59,7 +61,9 @@ def train(X: Any, y: Any, **options: Any) -> Model:
     return fit(X, y, options).model
 
 
-def tune(X: Any, y: Any, *, trials: int = TRIALS, **options: Any) -> Model:
+def tune(
+    X: Any, y: Any, *, trials: int = TRIALS, seconds: float | None = None, **options: Any
+) -> Model:
     """Search for better settings than `train`'s, in up to ten times as long.
 
     Trials of the race's winner differ in learning_rate, weight_decay, dropout, input_penalty and
@@ -70,10 +74,12 @@ def tune(X: Any, y: Any, *, trials: int = TRIALS, **options: Any) -> Model:
     Args:
         X: As for `train`.
         y: As for `train`.
-        trials: How many settings to try. The other keywords are `train`'s.
+        trials: How many settings to try.
+        seconds: Return the best model so far after about this long. The result then depends on the
+            clock. The other keywords are `train`'s.
         {options}
     """
-    return fit(X, y, options, trials=whole(1)("trials", trials)).model
+    return fit(X, y, options, trials=whole(1)("trials", trials), seconds=seconds).model
 
 
 takes_options(train)
@@ -86,8 +92,11 @@ def fit(
     keywords: Mapping[str, Any],
     preview: Callable[[Labelled], None] | None = None,
     trials: int = 0,
+    seconds: float | None = None,
 ) -> Result:
     """`train`, or with trials `tune`, which first shows `preview` how the data was understood."""
+    limit = math.inf if seconds is None else real("above 0", lambda v: v > 0)("seconds", seconds)
+    end = time.monotonic() + limit
     ranks = Ranks(Config.given({"comm": keywords.get("comm")}).comm)
     with ranks.together(), signals.handled(), CPU.current():
         given = _agreed(Config.given(keywords), ranks)
@@ -101,19 +110,32 @@ def fit(
         data = label(X, y, given, ranks)
         if preview:
             preview(data)
-        *candidates, last_resort = rank(given, data, checkpoint)
-        for candidate in candidates:
-            try:
-                return _fit_one(candidate, data, checkpoint, trials)
-            except DivergenceError:
-                if checkpoint:
-                    checkpoint.drop_best_candidate()
-        return _fit_one(last_resort, data, checkpoint, trials)
+        try:
+            with signals.deadline(end):
+                return _fit_winner(given, data, checkpoint, trials, end)
+        except signals.OutOfTime as stop:
+            return Result(stop.model, [])
 
 
-def _fit_one(given: Config, data: Labelled, checkpoint: Checkpoint | None, trials: int) -> Result:
+def _fit_winner(
+    given: Config, data: Labelled, checkpoint: Checkpoint | None, trials: int, end: float
+) -> Result:
+    *candidates, last_resort = rank(given, data, checkpoint)
+    for candidate in candidates:
+        try:
+            return _fit_one(candidate, data, checkpoint, trials, end)
+        except DivergenceError:
+            if checkpoint:
+                checkpoint.drop_best_candidate()
+    return _fit_one(last_resort, data, checkpoint, trials, end)
+
+
+def _fit_one(
+    given: Config, data: Labelled, checkpoint: Checkpoint | None, trials: int, end: float
+) -> Result:
     if trials:
-        return Search(given, data, checkpoint).run(trials)
+        search = Search(given, data, checkpoint)
+        return search.run(trials) if end == math.inf else search.run_until(end, trials)
     config = data.resolve(given)
     return run_stages(config, prepare(data, config), checkpoint)
 

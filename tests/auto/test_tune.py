@@ -1,12 +1,15 @@
 import os
 import pickle
 import signal
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import gpunn
-from gpunn.training import trials, tuning
+from gpunn.auto import api, trials, tuning
+from gpunn.training import signals
+from gpunn.training.trainer import Trainer
 from tests.helpers import blobs, curve, flat
 
 SMALL = {"recipe": "tabular", "hidden": (16, 16), "epochs": 30, "trials": 8, "engine": "compiled"}
@@ -78,7 +81,53 @@ def test_a_stopped_search_gives_the_best_so_far_and_goes_on_from_its_checkpoint(
     assert resumed.trials.equals(unbroken.trials)
 
 
-@pytest.mark.parametrize("option", [{"validation": 0}, {"trials": 0}])
+@pytest.mark.parametrize("option", [{"validation": 0}, {"trials": 0}, {"seconds": 0}])
 def test_refusals(option):
     with pytest.raises(gpunn.InputError, match=next(iter(option))):
         gpunn.tune(*curve(), **option)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A second passes with each call of an engine, and at no other time."""
+    now, take_steps = [0.0], Trainer._take_steps
+
+    def slowly(*arguments):
+        now[0] += 1
+        take_steps(*arguments)
+
+    monkeypatch.setattr(Trainer, "_take_steps", slowly)
+    monkeypatch.setattr(signals, "monotonic", lambda: now[0])
+    for module in api, tuning:
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    return now
+
+
+@pytest.mark.parametrize(
+    ("seconds", "has_searched", "is_whole"),
+    [(10, False, False), (50, False, True), (215, True, True), (10_000, True, True)],
+)
+def test_it_keeps_to_its_seconds_with_the_best_model_so_far(clock, seconds, has_searched, is_whole):
+    X, y = curve()
+    options = SMALL | {"members": 2, "validation": 0.25}
+    model = gpunn.tune(X, y, seconds=seconds, **options)
+    assert clock[0] <= seconds + 1 and model.score(X, y) > 0.3
+    assert (model.trials is not None, model.fitted.intervals is not None) == (
+        has_searched,
+        is_whole,
+    )
+    if seconds == 10_000:
+        np.testing.assert_array_equal(flat(model), flat(gpunn.tune(X, y, **options)))
+
+
+def test_time_that_runs_out_in_the_race_gives_the_best_pilot(clock):
+    model = gpunn.tune(*curve(), seconds=60)
+    assert clock[0] == 61 and model.score(*curve()) > 0.7
+
+
+def test_a_solved_line_has_nothing_left_to_tune():
+    X = np.random.default_rng(0).normal(size=(200, 3))
+    model = gpunn.tune(X, X @ [1, 2, 3])
+    assert (model.recipe, len(model.trials)) == ("linear", 1) and model.score(
+        X, X @ [1, 2, 3]
+    ) > 0.999

@@ -1,22 +1,26 @@
 """A search for better settings: trials train together as members, and the weak drop out."""
 
+import math
+import time
 from dataclasses import replace
 
 import numpy as np
 
+from gpunn.auto.trials import Trial, draw_trials, ranked, with_a_member_for_each
 from gpunn.errors import DivergenceError, InputError
 from gpunn.model import Model
+from gpunn.training import signals
 from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset, prepare
 from gpunn.training.labelled import Labelled
 from gpunn.training.stages import Result, finish, run_stages, saved_state
 from gpunn.training.trainer import Trainer
-from gpunn.training.trials import Trial, draw_trials, ranked, with_a_member_for_each
 
 _ROUND_ENDS = 1 / 5, 7 / 15, 1  # of the epochs: where a cyclic schedule rests
 _HELD_SHARE, _MOST_HELD = 0.25, 50_000
 _DIVERGED = 10  # times the loss of an untrained network
+_FINAL_COST = 5  # at most, in runs of the recipe's own settings
 _COMBINED = 4  # settings; the single best on a few rows is mostly the luckiest
 
 
@@ -29,17 +33,36 @@ class Search:
         self._trials: list[Trial] = []
         self._best_so_far: tuple[float, Model] | None = None
 
-    def run(self, count: int) -> Result:
+    def run(self, count: int, search_end: float = math.inf) -> Result:
+        count = 1 if self._usual.is_solved else count  # solving has already tried its penalties
         shapes = draw_trials(count, self._given, self._usual)
         self._trials = [trial for trials in shapes for trial in trials]
         try:
-            final = self._final(self._finalists(shapes))
+            try:
+                with signals.deadline(search_end):
+                    finalists = self._finalists(shapes)
+            except signals.OutOfTime:
+                finalists = ranked(self._trials) or self._trials
+            final = self._final(finalists)
             result = run_stages(final, prepare(self._data, final), self._checkpoint)
         except BaseException as error:
             if self._best_so_far:
                 error.model = self._with_trials(self._best_so_far[1])  # type: ignore[attr-defined]
             raise
         return replace(result, model=self._with_trials(result.model))
+
+    def run_until(self, end: float, count: int) -> Result:
+        """`train`'s own model comes first, so that a whole one is in hand when time runs out."""
+        began, config = time.monotonic(), replace(self._usual, callback=None)
+        usual = run_stages(config, prepare(self._data, config), None)
+        seconds = time.monotonic() - began
+        search_end = end - _FINAL_COST * seconds
+        if any(self._data.ranks.gather(time.monotonic() + seconds > search_end)):
+            return usual
+        try:
+            return self.run(count, search_end)
+        except signals.OutOfTime:
+            return usual
 
     def _finalists(self, shapes: list[list[Trial]]) -> list[Trial]:
         given, data = self._given, self._data

@@ -1,0 +1,1 @@
+"""What chooses for the user: the race between recipes, and `tune`."""
