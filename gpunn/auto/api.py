@@ -4,6 +4,7 @@ import inspect
 import math
 import textwrap
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ from gpunn.auto.tuning import Search
 from gpunn.backend.device import CPU
 from gpunn.backend.ranks import Ranks
 from gpunn.backend.selection import select
-from gpunn.errors import DivergenceError
+from gpunn.errors import DivergenceError, GpunnWarning
 from gpunn.model import Model
 from gpunn.options import real, whole
 from gpunn.tables.intake import as_table
@@ -114,6 +115,11 @@ def fit(
             with signals.deadline(end):
                 return _fit_winner(given, data, checkpoint, trials, end)
         except signals.OutOfTime as stop:
+            message = (
+                f"The {seconds:g} seconds ran out before one model was trained to its end. This is "
+                "the best so far, and it has no intervals. Allow more seconds."
+            )
+            warnings.warn(message, GpunnWarning, stacklevel=3)
             return Result(stop.model, [])
 
 

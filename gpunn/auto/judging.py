@@ -1,6 +1,7 @@
 """The rows that pilots are judged on, and each row's loss."""
 
 import warnings
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,31 +22,42 @@ _QUARTILES, _QUARTILE_ROWS = (0.25, 0.5, 0.75), 1000
 _CHUNK_CELLS = 2**20  # of outputs
 
 
-def split_at_edge(data: Labelled) -> tuple[Labelled, Labelled | None]:
-    """The rows that pilots may see, and any that show how they do beyond those.
+class Heat(NamedTuple):
+    """Rows for a pilot to learn from and hold out, and any beyond them that it is tried on too."""
 
-    New rows nearly always have later dates, and in a long tail some lie further out.
+    data: Labelled
+    edge: Labelled | None = None
+
+
+def heats_of(data: Labelled) -> list[Heat]:
+    """New rows nearly always have later dates, and in a long tail some lie further out.
+
+    The latest rows may hold what no others do, so they are kept back only in a second heat.
     """
     encoding, ranks = data.encoding, data.ranks
     if data.pair or data.sparse_inputs or not encoding.numeric:
-        return data, None
+        return [Heat(data)]
     with device_of(data.table).current():
         parts = encoding.numbers_of(data.table, data.kept)
         numbers = np.concatenate([to_host(part)[:, : len(encoding.numeric)] for part in parts])
     with warnings.catch_warnings(action="ignore"):  # of a column that is empty or constant
-        quartiles = np.nanquantile(
-            ranks.sampled(numbers, most=_QUARTILE_ROWS)[0], _QUARTILES, axis=0
-        )
-        low, median, high = quartiles
+        (sample,) = ranks.sampled(numbers, most=_QUARTILE_ROWS)
+        low, median, high = np.nanquantile(sample, _QUARTILES, axis=0)
         spreads = np.where(high > low, high - low, np.inf)
         distances = np.nan_to_num(abs(numbers - median) / spreads).max(axis=1)
-    is_edge = _is_highest(distances, _FAR_SHARE, ranks) & (distances > _FAR)
+    heats = [_without(data, _is_highest(distances, _FAR_SHARE, ranks) & (distances > _FAR))]
     if len(dates := np.unique(encoding.cycles.sources)):
         times = np.nan_to_num(numbers[:, dates], nan=-np.inf).max(axis=1)
-        is_edge |= _is_highest(times, _LATE_SHARE, ranks)
-    if not all(ranks.gather(0 < is_edge.sum() < len(is_edge))):
-        return data, None
-    return data.take(np.flatnonzero(~is_edge)), data.take(np.flatnonzero(is_edge))
+        forecast = _without(data, _is_highest(times, _LATE_SHARE, ranks))
+        heats += [forecast] if forecast.edge else []
+    return heats
+
+
+def _without(data: Labelled, is_edge: Host) -> Heat:
+    if not all(data.ranks.gather(0 < is_edge.sum() < len(is_edge))):
+        return Heat(data)
+    heat = Heat(data.take(np.flatnonzero(~is_edge)), data.take(np.flatnonzero(is_edge)))
+    return heat if heat.data.can_hold_out else Heat(data)
 
 
 def _is_highest(values: Host, share: float, ranks: Ranks) -> Host:
@@ -57,7 +69,7 @@ def _is_highest(values: Host, share: float, ranks: Ranks) -> Host:
 def row_losses(
     trainer: Trainer, fitted: Fitted, edge: Labelled | None, *, in_units: bool
 ) -> list[Host]:
-    """Each held-out or edge row's loss times its weight: the pilot's, and that of outputs of 0.
+    """Each held-out or edge row's loss times its weight: the pilot's, and that of its mean output.
 
     With `in_units`, it is the squared error in the user's units, by which unlike losses compare.
     """
@@ -65,7 +77,8 @@ def row_losses(
     assert validation
 
     def losses(z: Host, y: Host, weight: Host) -> Host:
-        return np.stack([of_outputs(own, y, weight) for own in (z, np.zeros_like(z))], axis=1)
+        constant = np.broadcast_to(z.sum(axis=0) / max(1, len(z)), z.shape)
+        return np.stack([of_outputs(own, y, weight) for own in (z, constant)], axis=1)
 
     def of_outputs(z: Host, y: Host, weight: Host) -> Host:
         z, y = z.astype(float), y.astype(float)

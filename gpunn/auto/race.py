@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gpunn.auto.candidates import candidates
-from gpunn.auto.judging import row_losses, split_at_edge
+from gpunn.auto.judging import Heat, heats_of, row_losses
 from gpunn.backend.device import Host
 from gpunn.errors import DivergenceError
 from gpunn.model import Model
@@ -18,8 +18,8 @@ from gpunn.training.trainer import Trainer
 from gpunn.training.trends import with_idle_dates_held
 
 _PILOT_ROWS, _PILOT_MEMBERS, _HELD_SHARE = 6000, 2, 0.2
-_LITTLE_NOISE = 0.05  # of the untrained loss
-_FLATTERED_ROWS = 4  # by about the loss of so many rows
+_FEW_ROWS = 200  # each of which is held out by some member
+_LITTLE_NOISE = 0.05  # of a constant's loss
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class _Pilot:
     config: Config
     model: Model
     losses: Host  # of the rows that it is judged on, with its recipe's handicap
-    untrained_loss: float
+    constant_loss: float
+    has_learned: bool
 
 
 def rank(given: Config, data: Labelled, checkpoint: Checkpoint | None) -> list[Config]:
@@ -67,36 +68,42 @@ def _sample(data: Labelled, rows: int, seed: int) -> Labelled:
 def _race(entries: dict[int, Config], sample: Labelled) -> list[_Pilot]:
     """A pilot of each entry, but for those that diverge or learn nothing; the winner first."""
     pilots: list[_Pilot] = []
-    data, edge = split_at_edge(sample)
-    if not data.can_hold_out:
+    if not sample.can_hold_out:
         return pilots
-    losses_differ = len({entry.loss for entry in entries.values()}) > 1
+    heats, in_units = heats_of(sample), len({entry.loss for entry in entries.values()}) > 1
     for place, entry in entries.items():
         try:
-            config = _shortened(entry, data)
-            trainer = Trainer(config, prepare(data, config))
-            if not trainer.validation:  # too few rows to hold any out
-                return []
-            model = finish(trainer)
-            fitted = with_idle_dates_held(model.fitted, trainer)
-            losses, untrained = row_losses(trainer, fitted, edge, in_units=losses_differ)
+            runs = [run for heat in heats if (run := _run(place, entry, heat, in_units=in_units))]
         except DivergenceError:
             continue
         except BaseException as error:
             if pilots:
                 error.model = _in_order(pilots)[0].model  # type: ignore[attr-defined]
             raise
-        if losses.mean() < untrained.mean():
-            losses = _handicapped(losses, trainer)
-            pilots.append(_Pilot(place, config, model, losses, untrained.mean()))
+        if any(run.has_learned for run in runs):
+            pilots.append(replace(runs[0], losses=np.concatenate([run.losses for run in runs])))
     return _in_order(pilots)
 
 
-def _handicapped(losses: Host, trainer: Trainer) -> Host:
-    """Picking the best of many epochs on a few rows flatters a network, so that is added too."""
-    held = sum(trainer.data.ranks.gather(len(trainer.data.held[0])))
-    flattery = 0 if trainer.config.is_solved else _FLATTERED_ROWS / held
-    return np.asarray(losses + (trainer.config.handicap + flattery) * abs(losses))
+def _run(place: int, entry: Config, heat: Heat, *, in_units: bool) -> _Pilot | None:
+    config = _shortened(entry, heat.data)
+    trainer = Trainer(config, prepare(heat.data, config))
+    if not trainer.validation:  # too few rows to hold any out
+        return None
+    model = finish(trainer)
+    fitted = with_idle_dates_held(model.fitted, trainer)
+    losses, of_constant = row_losses(trainer, fitted, heat.edge, in_units=in_units)
+    if not np.isfinite(losses).all():
+        raise DivergenceError
+    has_learned = _is_clearly_higher(of_constant, losses)
+    losses = losses + config.handicap * abs(losses)
+    return _Pilot(place, config, model, losses, of_constant.mean(), has_learned)
+
+
+def _is_clearly_higher(losses: Host, others: Host) -> bool:
+    """By more than a standard error, on the same rows."""
+    excess = losses - others
+    return bool(excess.mean() > excess.std() / np.sqrt(len(excess)))
 
 
 def _in_order(pilots: list[_Pilot]) -> list[_Pilot]:
@@ -105,17 +112,12 @@ def _in_order(pilots: list[_Pilot]) -> list[_Pilot]:
         return []
     # A longer run cannot learn noise, and noise is what a line leaves if it leads.
     leader = min(pilots, key=_mean_loss)
-    if _mean_loss(leader) < _LITTLE_NOISE * leader.untrained_loss and not leader.config.is_a_line:
+    if _mean_loss(leader) < _LITTLE_NOISE * leader.constant_loss and not leader.config.is_a_line:
         best_of_each = {p.config.recipe: p for p in sorted(pilots, key=_mean_loss, reverse=True)}
         pilots = [_projected(p) if p is best_of_each[p.config.recipe] else p for p in pilots]
     by_loss = sorted(pilots, key=_mean_loss)
-
-    def is_clearly_worse(pilot: _Pilot) -> bool:
-        excess = pilot.losses - by_loss[0].losses
-        return bool(excess.mean() > excess.std() / np.sqrt(len(excess)))
-
-    close = [pilot for pilot in by_loss if not is_clearly_worse(pilot)]
-    winner = min(close, key=lambda pilot: pilot.config.preference)
+    close = [p for p in by_loss if not _is_clearly_higher(p.losses, by_loss[0].losses)]
+    winner = min(close, key=lambda pilot: (pilot.config.preference, bool(pilot.config.muted)))
     return sorted(by_loss, key=lambda pilot: pilot is not winner)
 
 
@@ -137,7 +139,7 @@ def _shortened(entry: Config, data: Labelled) -> Config:
     epochs = min(epochs, entry.epochs or epochs)
     pilot = replace(
         entry,
-        members=_PILOT_MEMBERS,
+        members=_PILOT_MEMBERS if data.count > _FEW_ROWS else round(1 / _HELD_SHARE),
         validation=held,
         metric="loss",
         callback=None,

@@ -14,13 +14,14 @@ from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset, prepare
 from gpunn.training.labelled import Labelled
-from gpunn.training.stages import Result, finish, run_stages, saved_state
+from gpunn.training.stages import MAIN, Result, finish, run_stages, saved_state
 from gpunn.training.trainer import Trainer
 
 _ROUND_ENDS = 1 / 5, 7 / 15, 1  # of the epochs: where a cyclic schedule rests
 _HELD_SHARE, _MOST_HELD = 0.25, 50_000
 _DIVERGED = 10  # times the loss of an untrained network
 _FINAL_COST = 5  # at most, in runs of the recipe's own settings
+_USUAL = "untuned "  # begins the names of the stages of the recipe's own run
 _COMBINED = 4  # settings; the single best on a few rows is mostly the luckiest
 
 
@@ -53,16 +54,25 @@ class Search:
 
     def run_until(self, end: float, count: int) -> Result:
         """`train`'s own model comes first, so that a whole one is in hand when time runs out."""
-        began, config = time.monotonic(), replace(self._usual, callback=None)
-        usual = run_stages(config, prepare(self._data, config), None)
+        has_usual = saved_state(self._checkpoint, _USUAL + MAIN)
+        if self._is_settled and not has_usual:
+            return self.run(count)
+        began, config = time.monotonic(), self._usual
+        usual = run_stages(config, prepare(self._data, config), self._checkpoint, _USUAL)
         seconds = time.monotonic() - began
         search_end = end - _FINAL_COST * seconds
-        if any(self._data.ranks.gather(time.monotonic() + seconds > search_end)):
+        has_no_time = any(self._data.ranks.gather(time.monotonic() + seconds > search_end))
+        if has_no_time and not self._is_settled:
             return usual
         try:
             return self.run(count, search_end)
         except signals.OutOfTime:
             return usual
+
+    @property
+    def _is_settled(self) -> bool:
+        """Whether the final run has begun. The search must then end just where it did before."""
+        return saved_state(self._checkpoint, MAIN) is not None
 
     def _finalists(self, shapes: list[list[Trial]]) -> list[Trial]:
         given, data = self._given, self._data
@@ -86,6 +96,8 @@ class Search:
             state = saved_state(self._checkpoint, title) or state
             trainer = Trainer(own, rows.shared_by(len(trials)), state)
             try:
+                if self._is_settled and trainer.epochs_left:
+                    raise signals.OutOfTime
                 finish(trainer, self._checkpoint, title, calibrates=False)
             finally:
                 self._record(trials, trainer)

@@ -142,7 +142,8 @@ def _switch_to(gpu: int) -> int | None:
     Going back to one that this thread has not used would open it, which takes its memory or fails.
     """
     cuda = cupy().cuda
-    former = cuda.runtime.getDevice() if cuda.driver.ctxGetCurrent() else None
+    current = cuda.runtime.getDevice()
+    former = current if cuda.driver.ctxGetCurrent() else None
     if former == gpu:
         return None
     cuda.runtime.setDevice(gpu)

@@ -178,5 +178,5 @@ def _report(result: Result, table: FileTable, tests: list[FileTable]) -> None:
         title = "Held-out" if len(result.held_out) == 1 else "Members' held-out"
         report(X, y, result.held_out, title)
     else:
-        say("No rows were held out, so these figures flatter. Use --test or --validation 0.2.")
+        say("These figures are from the training rows, so they flatter. Use --test.")
         report(X, y, whole, "Training")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import combinations
+from itertools import combinations, product
 
 import numpy as np
 
@@ -23,6 +23,7 @@ _WILD = 5.0  # deviations; a target is clipped here, lest one row decide its lev
 _FEW_VALUES, _ROWS_PER_VALUE = 16, 100  # a number with more values, this common, acts as a level
 _MOST_CANDIDATES, _MOST_NUMBERS = 64, 8  # more are an image or a signal, and no table
 _LEAST_ROUGHNESS = 3.0
+_MOST_TESTED = 3  # outputs or classes, for two ids that interact
 _FEW_IDS, _MOST_IDS = 100, 3  # whole numbers with fewer values are amounts; columns to pair up
 
 Levels = dict[int, Host]  # by column: a numeric one's values, or nothing for a category
@@ -96,16 +97,17 @@ class Tally:
         if len(ids) < 2:
             return {}
         codes = dict(self._codes(encoding, ids))
-        y = self._standard(self._picked(targets)[1])[0][:, -1]
+        y = self._standard(self._picked(targets)[1])[0][:, :_MOST_TESTED]
 
-        def job(pair: tuple[int, int]) -> tuple[Ratings, list[int], Ranks]:
+        def job(pair: tuple[int, int], target: int) -> tuple[Ratings, list[int], Ranks]:
             both = np.stack([codes[column] for column in pair])
-            ratings = Ratings(both, y, self._row_weights, self._folds[self._rows])
+            ratings = Ratings(both, y[:, target], self._row_weights, self._folds[self._rows])
             sizes = [len(ids[column]) or len(encoding.columns[column].levels) for column in pair]
             return ratings.at(np.flatnonzero(both.min(axis=0) >= 0)), sizes, self._ranks
 
-        gain, best = max((gain_from_vectors(*job(pair)), pair) for pair in combinations(ids, 2))
-        return dict(zip(best, vectors_of(*job(best)))) if gain else {}
+        choices = product(combinations(ids, 2), range(y.shape[1]))
+        gain, pair, target = max((gain_from_vectors(*job(*own)), *own) for own in choices)
+        return dict(zip(pair, vectors_of(*job(pair, target)))) if gain else {}
 
     def extend(
         self, encoding: Encoding, targets: Targets, predict: Callable[[Host], Host] | None

@@ -21,6 +21,7 @@ from gpunn.training.state import TrainState
 from gpunn.training.trainer import Trainer
 from gpunn.training.trends import with_idle_dates_held
 
+MAIN = "main"  # the name of a run's first stage
 _CLOSE = 0.1  # of the best rival's score; one further off would only spoil their average
 
 
@@ -49,12 +50,16 @@ class Result:
     held_out: list[tuple[Host, Model]]  # rows of X, each with a model that never trained on them
 
 
-def run_stages(config: Config, data: Dataset, checkpoint: Checkpoint | None) -> Result:
+def run_stages(
+    config: Config, data: Dataset, checkpoint: Checkpoint | None, prefix: str = ""
+) -> Result:
+    """`prefix` keeps its stages apart from those of another run in the same checkpoint."""
+    main, refit = prefix + MAIN, prefix + "refit"
     holds_out = not data.pair and any(data.ranks.gather(len(data.held[0])))
     refits = config.refits and holds_out
     first = replace(config, callback=None, progress=False) if refits else config
-    trainer = Trainer(first, data, saved_state(checkpoint, "main"))
-    model = finish(trainer, checkpoint, "main")
+    trainer = Trainer(first, data, saved_state(checkpoint, main))
+    model = finish(trainer, checkpoint, main)
     if config.rival_decay:
         scores = trainer.state.best_score
         close = list(compress(model.fitted.members, scores - scores.min() <= _CLOSE * abs(scores)))
@@ -67,9 +72,9 @@ def run_stages(config: Config, data: Dataset, checkpoint: Checkpoint | None) -> 
         if refits:  # on every row, for as long as was best, and with the same calibration
             config = replace(config, last_epoch=max(1, model.best_epoch))
             temperature = trainer.state.temperature
-            trainer = Trainer(config, data.with_none_held(), saved_state(checkpoint, "refit"))
+            trainer = Trainer(config, data.with_none_held(), saved_state(checkpoint, refit))
             trainer.state.temperature = temperature
-            model = finish(trainer, checkpoint, "refit")
+            model = finish(trainer, checkpoint, refit)
         warn_if_useless(model.fitted, trainer)
     except BaseException as error:
         error.model = model  # type: ignore[attr-defined]

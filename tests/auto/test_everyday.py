@@ -96,6 +96,24 @@ def test_a_trend_is_followed_though_a_network_fits_the_past_better():
     assert error(trained(X, y), X, y) < 2.5  # to stop at the last day would cost 17
 
 
+@pytest.mark.parametrize("seed", [0, 2])
+def test_what_happens_only_on_the_latest_dates_is_learned(seed):
+    rng = np.random.default_rng(seed)
+    days, x = rng.integers(365, size=1000 + TESTED), rng.normal(size=1000 + TESTED)
+    X = pd.DataFrame({"day": pd.Timestamp("2023-01-01") + pd.to_timedelta(days, "D"), "x": x})
+    y = 5 * (days >= 334) + x + 0.3 * rng.normal(size=len(x))
+    assert error(trained(X, y), X, y) < 0.5  # a line's is about 1
+
+
+def test_a_small_table_that_no_line_fits_gets_a_network():
+    losses = []
+    for rng in map(np.random.default_rng, range(4)):
+        X = rng.normal(size=(80 + TESTED, 4))
+        y = rng.random(len(X)) < np.where(X[:, 0] * X[:, 1] > 0, 0.9, 0.1)
+        losses.append(log_loss(y[80:], trained(X, y).predict_proba(X[80:])))
+    assert np.mean(losses) < 0.6  # a constant's is 0.69
+
+
 def test_a_few_steps_are_found_among_many_idle_columns(tmp_path):
     rng = np.random.default_rng(1)
     X = rng.normal(size=(900 + TESTED, 90))

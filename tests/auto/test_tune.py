@@ -1,6 +1,7 @@
 import os
 import pickle
 import signal
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -110,7 +111,8 @@ def clock(monkeypatch):
 def test_it_keeps_to_its_seconds_with_the_best_model_so_far(clock, seconds, has_searched, is_whole):
     X, y = curve()
     options = SMALL | {"members": 2, "validation": 0.25}
-    model = gpunn.tune(X, y, seconds=seconds, **options)
+    with nullcontext() if is_whole else pytest.warns(gpunn.GpunnWarning, match="ran out"):
+        model = gpunn.tune(X, y, seconds=seconds, **options)
     assert clock[0] <= seconds + 1 and model.score(X, y) > 0.3
     assert (model.trials is not None, model.fitted.intervals is not None) == (
         has_searched,
@@ -121,8 +123,21 @@ def test_it_keeps_to_its_seconds_with_the_best_model_so_far(clock, seconds, has_
 
 
 def test_time_that_runs_out_in_the_race_gives_the_best_pilot(clock):
-    model = gpunn.tune(*curve(), seconds=60)
+    with pytest.warns(gpunn.GpunnWarning, match="ran out"):
+        model = gpunn.tune(*curve(), seconds=60)
     assert clock[0] == 61 and model.score(*curve()) > 0.7
+
+
+@pytest.mark.filterwarnings("ignore:The .* seconds ran out")
+def test_calls_that_run_out_of_time_add_up_in_a_checkpoint(clock, tmp_path):
+    options = SMALL | {"members": 2, "validation": 0.25, "checkpoint": tmp_path / "run"}
+    models = [gpunn.tune(*curve(), seconds=12, **options) for _ in range(14)]
+    assert [len(model.history["loss"]) for model in models[:3]] == [13, 26, 30]
+    assert models[-1].trials is not None and models[-1].trials["members"].sum() == 2
+    for again in {"seconds": 0.5}, {}:
+        model = gpunn.tune(*curve(), **options | again)
+        np.testing.assert_array_equal(flat(model), flat(models[-1]))
+        assert model.trials.equals(models[-1].trials)
 
 
 def test_a_solved_line_has_nothing_left_to_tune():

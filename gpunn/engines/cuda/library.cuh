@@ -82,7 +82,7 @@ struct Ones {
 // One thread's part of ROWS by 4 sums. The sums' terms are dealt out to PARTS threads in turn.
 template <int ROWS, int DEPTH, int STEP, int PARTS> struct PartialSums {
     static constexpr int TURNS = DEPTH / STEP / PARTS, LEFT_OVER = DEPTH / STEP % PARTS;
-    static constexpr int UNROLL = AHEAD / STEP / sizeof(real);
+    static constexpr int UNROLL = 32 / sizeof(real) / STEP;  // so that many loads are under way
     Pack<4> sums[ROWS] = {};
 
     template <class Left, class Right>

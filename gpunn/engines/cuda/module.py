@@ -16,7 +16,6 @@ from gpunn.engines.trace.ir import Shape
 from gpunn.errors import CompileError
 from gpunn.forking import cached_property
 
-AHEAD, BOUNDS = 32, "THREADS, 1"
 _MOST_MEMBERS = 2**16 - 1  # the length of that axis
 
 
@@ -51,7 +50,7 @@ class Module:
         """Each kernel stands alone, so that they can be compiled side by side."""
         real = "float" if self.dtype == "float32" else "double"
         library = resources.files(__package__).joinpath("library.cuh").read_text("utf-8")
-        start = f"typedef {real} real;\nconstexpr int THREADS = {THREADS}, AHEAD = {AHEAD};\n{library}\n"
+        start = f"typedef {real} real;\nconstexpr int THREADS = {THREADS};\n{library}\n"
         return {
             name: start + _indented(f"{self._declarations}\n{kernel}")
             for name, kernel in self._kernels.items()
@@ -81,7 +80,7 @@ class Module:
         # Threads pass values through the arena. With __restrict__, a load could pass a barrier.
         name = f"{kind}{len(self._kernels) + 1}"
         self._kernels[name] = f"""
-            extern "C" __global__ void __launch_bounds__({BOUNDS})
+            extern "C" __global__ void __launch_bounds__(THREADS, 1)
             {name}(real* __restrict__ variables, real* arena, {self._parameters}) {{
                 __shared__ __align__(16) real shared[{max(1, shared)}];
                 const size_t member = blockIdx.y;
