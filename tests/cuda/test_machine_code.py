@@ -79,7 +79,7 @@ def test_products_do_several_multiply_adds_for_each_load(name):
         for stretch in re.split(r"\bbra\b|\$L\w+:", ptx.decode()):  # of straight-line code
             if stretch.count("fma.rn") >= 32 and "ex2" not in stretch:
                 counts.update(re.findall(r"fma\.rn|ld\.shared|ld\.global", stretch))
-    assert not counts["ld.shared"] and counts["fma.rn"] >= 3 * counts["ld.global"] > 0
+    assert not counts["ld.shared"] and counts["fma.rn"] >= 4 * counts["ld.global"] > 0
 
 
 @pytest.mark.usefixtures("machine")

@@ -364,3 +364,13 @@ def test_a_learner_keeps_to_the_device_and_to_its_callers_stream(cupy):
     with pytest.raises(gpunn.DivergenceError, match="1 of the steps"):
         learner.predict(X)
     np.testing.assert_allclose(learner.predict(X), expected.predict(X), atol=1e-12)
+
+
+@pytest.mark.parametrize("are_rows_on_the_gpu", [False, True])
+def test_a_solved_line_matches_the_cpu(cupy, are_rows_on_the_gpu):
+    X, y = blobs(90)
+    rows = cupy.asarray(X) if are_rows_on_the_gpu else X
+    model = gpunn.train(rows, y, recipe="linear", members=2, device="cuda")
+    expected = gpunn.train(X, y, recipe="linear", members=2, device="cpu")
+    assert (model.device, model.engine, model.best_epoch) == ("cuda:0", "compiled", 1)
+    np.testing.assert_allclose(model.predict_proba(X), expected.predict_proba(X), atol=1e-3)
