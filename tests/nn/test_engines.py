@@ -52,7 +52,7 @@ def test_a_narrow_network_of_other_layers_puts_rows_along_the_lanes():
 
 
 @settings(max_examples=6, phases=[Phase.generate])
-@given(layers=trees(), shared_bytes=st.sampled_from([0, program._SHARED_BYTES]))
+@given(layers=trees(), shared_bytes=st.sampled_from([0, program.SHARED_BYTES]))
 def test_compiled_for_cuda(cupy, layers, shared_bytes):  # noqa: F811
     with mock.patch.object(program, "SHARED_BYTES", shared_bytes):
         options = SHORT | {"layers": layers, "batch_size": 20, "dtype": "float64"}
