@@ -30,9 +30,9 @@ class Heat(NamedTuple):
 
 
 def heats_of(data: Labelled) -> list[Heat]:
-    """New rows nearly always have later dates, and in a long tail some lie further out.
+    """Splits that test extrapolation: to the far end of long tails, and to the latest dates.
 
-    The latest rows may hold what no others do, so they are kept back only in a second heat.
+    The latest rows may show effects that no others do, so only the second split keeps them back.
     """
     encoding, ranks = data.encoding, data.ranks
     if data.pair or data.sparse_inputs or not encoding.numeric:

@@ -18,7 +18,7 @@ from gpunn.training.trainer import Trainer
 from gpunn.training.trends import with_idle_dates_held
 
 _PILOT_ROWS, _PILOT_MEMBERS, _HELD_SHARE = 6000, 2, 0.2
-_FEW_ROWS = 200  # each of which is held out by some member
+_FEW_ROWS = 200  # up to so many, a pilot has enough members to hold every row out once
 _LITTLE_NOISE = 0.05  # of a constant's loss
 
 

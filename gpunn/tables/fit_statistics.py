@@ -52,9 +52,13 @@ def likely_ids(encoding: Encoding, sample: Host, rows: int) -> Levels:
             values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
             if len(common := values[counts >= LEAST_COUNT]) > _FEW_IDS:
                 found[index] = common
-    sizes = {i: len(values) or len(encoding.columns[i].levels) for i, values in found.items()}
+    sizes = {column: _level_count(encoding, found, column) for column in found}
     repeated = [index for index, size in sizes.items() if ROWS_PER_LEVEL * size <= rows]
     return {i: found[i] for i in sorted(repeated, key=lambda index: -sizes[index])[:_MOST_IDS]}
+
+
+def _level_count(encoding: Encoding, levels: Levels, column: int) -> int:
+    return len(levels[column]) or len(encoding.columns[column].levels)
 
 
 class Tally:
@@ -82,14 +86,15 @@ class Tally:
         vectors = self._vectors(encoding, ids, targets)
         levels |= (paired := {column: ids[column] for column in vectors})
         sums |= self._sums(encoding, paired, targets)
-        stored: list[Statistic] = []
-        folded: list[Statistic] = []
-        for column, own in sums.items():
-            for statistics, versions in (stored, slice(1)), (folded, slice(1, None)):
-                new = own.statistic(column, levels[column], out_of_fold=statistics is folded)
-                if column in vectors:
-                    new = replace(new, inputs=np.dstack([new.inputs, vectors[column][versions]]))
-                statistics.append(new)
+
+        def statistic(column: int, *, out_of_fold: bool) -> Statistic:
+            means = sums[column].statistic(column, levels[column], out_of_fold=out_of_fold)
+            if column not in vectors:
+                return means
+            versions = vectors[column][1:] if out_of_fold else vectors[column][:1]
+            return replace(means, inputs=np.dstack([means.inputs, versions]))
+
+        stored, folded = ([statistic(c, out_of_fold=flag) for c in sums] for flag in (False, True))
         return self._encodings(encoding, stored, folded)
 
     def _vectors(self, encoding: Encoding, ids: Levels, targets: Targets) -> dict[int, Host]:
@@ -102,7 +107,7 @@ class Tally:
         def job(pair: tuple[int, int], target: int) -> tuple[Ratings, list[int], Ranks]:
             both = np.stack([codes[column] for column in pair])
             ratings = Ratings(both, y[:, target], self._row_weights, self._folds[self._rows])
-            sizes = [len(ids[column]) or len(encoding.columns[column].levels) for column in pair]
+            sizes = [_level_count(encoding, ids, column) for column in pair]
             return ratings.at(np.flatnonzero(both.min(axis=0) >= 0)), sizes, self._ranks
 
         choices = product(combinations(ids, 2), range(y.shape[1]))
@@ -162,7 +167,7 @@ class Tally:
     def _level_sums(
         self, encoding: Encoding, levels: Levels, column: int, codes: Host, y: Host
     ) -> LevelSums:
-        count = len(levels[column]) or len(encoding.columns[column].levels)
+        count = _level_count(encoding, levels, column)
         own = LevelSums.of(codes, count, self._folds[self._rows], FOLDS, y, self._row_weights)
         return LevelSums(self._ranks.sum(own.totals))
 

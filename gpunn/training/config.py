@@ -215,7 +215,7 @@ class Config:
         0  # its full run should repeat the gain of its pilot's second half so often
     )
     handicap: float = 0.0  # the share added to its pilot's loss, as it gains less from its ensemble
-    muted: tuple[int, ...] = ()  # the places of numbers that are taken as constant
+    muted: tuple[int, ...] = ()  # numeric inputs that screening left out, by their place
     solved_rows: int = 0  # its first weights are solved for, on up to so many rows
     is_solved: bool = False  # and they are its last, so its one epoch takes no step
 

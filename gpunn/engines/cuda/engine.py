@@ -131,7 +131,7 @@ class CudaEngine:
         return self._orders[steps][1]
 
     def _take_steps(self, steps: Steps, count: int) -> None:
-        if steps.all_at_once:
+        if steps.all_at_once:  # one launch takes every step of the call
             self._launch(steps.launches)
             return
         for length in _GRAPH_STEPS:

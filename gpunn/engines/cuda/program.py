@@ -5,6 +5,7 @@ import sys
 
 import numpy as np
 
+from gpunn.engines.base import Block
 from gpunn.engines.cuda.call import CallFormat
 from gpunn.engines.cuda.levels import BlasProduct, Level, Levels, slice_height, stages_of
 from gpunn.engines.cuda.memory import Layout
@@ -16,7 +17,6 @@ from gpunn.engines.trace.fusion import fuse
 from gpunn.engines.trace.ir import SCALAR, Graph
 
 _ALL_ROWS = sys.maxsize  # as a task's height
-_BATCH = "x", "y", "weight"
 
 
 class Program:
@@ -56,7 +56,7 @@ class Steps:
         trace, rows, cursor = self.trace, self.trace.rows["x"][0], "call->cursors[member]"
         levels = Levels(memory, rows, slice_height(trace.gradients, rows, memory.members))
         self._place_batch(memory, cursor)
-        levels.add_by_rows(self._gather(memory, cursor, levels.height), stores=_BATCH)
+        levels.add_by_rows(self._gather(memory, cursor, levels.height), stores=Block._fields)
         levels.add([[self._copy_scalars(memory, cursor)]], stores=self._copies.values())
         levels.add_graph(trace.gradients)
         for table in trace.tables:
@@ -72,7 +72,7 @@ class Steps:
         return [*norm, [self._log(memory, cursor), *updates]]
 
     def _place_batch(self, memory: Layout, cursor: str) -> None:
-        memory.place({name: self.trace.rows[name] for name in _BATCH})
+        memory.place({name: self.trace.rows[name] for name in Block._fields})
         memory.place(dict.fromkeys(self._copies.values(), SCALAR))
         memory.elsewhere["position"] = "Counting()"
         memory.elsewhere["key"] = f"(call->step({cursor}).keys + member)"
@@ -81,7 +81,7 @@ class Steps:
         """Copy the batch in, as if x, y and the weights were one matrix."""
         (rows, inputs), (_, targets) = self.trace.rows["x"], self.trace.rows["y"]
         cell = f"cell<{inputs}, {targets}>"
-        target = f"*{cell}({', '.join(map(memory.pointer, _BATCH))}, row, column)"
+        target = f"*{cell}({', '.join(map(memory.pointer, Block._fields))}, row, column)"
         source = f"call->batch_{cell}(member, {cursor}, row, column)"
         return copying((rows, inputs + targets + 1), source, target, height)
 

@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 
 from gpunn.backend.device import Host, cupy
-from gpunn.engines.base import ABSENT, Job
+from gpunn.engines.base import ABSENT, Block, Job
 from gpunn.engines.cuda.call import CallFormat
 from gpunn.interface import Array
 
 _MOST_QUEUED, _MOST_PINNED_BYTES = 64, 2**26  # the host waits only if it is so far ahead
 _CALL_BYTES = 256  # room for a call of one step
-_BATCH = "x", "y", "weight"
 
 
 class _Pinned:
@@ -26,7 +25,7 @@ class _Pinned:
         content["call"] = 0
         self.words, steps = call.parts(content["call"][: call.size(1)])
         self.rate, self.keys = steps["rate"], steps["keys"]
-        self.order, self.batch = content["order"], [content[name] for name in _BATCH]
+        self.order, self.batch = content["order"], [content[name] for name in Block._fields]
 
 
 class Uploads:
@@ -50,7 +49,7 @@ class Uploads:
         pinned, rows, start = self._free_memory(), len(batch[0]), self.on_device.data.ptr
         pinned.order[:rows], pinned.order[rows:] = self._numbers[:rows], ABSENT
         addresses, size = [], self._offsets["weight"]
-        for name, array, place in zip(_BATCH, batch, pinned.batch):
+        for name, array, place in zip(Block._fields, batch, pinned.batch):
             if isinstance(array, np.ndarray):
                 place[:rows] = array
                 addresses.append(start + self._offsets[name])
