@@ -33,9 +33,13 @@ class GuardedStep(TrainingStep):
         weight = xp.where(is_bad, xp.nan, rows.weight)
         return super().gradients(variables, rows._replace(weight=weight), xp)
 
+    @property
+    def takes_any_target(self) -> bool:
+        return isinstance(self.loss, Own) or self.loss.link == "identity"
+
     def has_bad_target(self, y: Array, xp: Namespace) -> Array:
         """For each row, whether a built-in loss would take its y for something that it is not."""
-        if isinstance(self.loss, Own) or self.loss.link == "identity":
+        if self.takes_any_target:
             return xp.zeros_like(y[:, :1], dtype=xp.bool)
         if self.takes_classes and y.shape[1] == 1:
             return ~((y >= 0) & (y < self.network.width) & (y == xp.floor(y)))

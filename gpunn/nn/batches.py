@@ -96,6 +96,8 @@ def require_good_batch(step: GuardedStep, dtype: Any, x: Array, y: Array, weight
     require_good_values(step.network, dtype, {"x": x, "y": y} | weights)
     if weights and ((weight < 0).any() or not weight.any()):
         raise BatchError("weight must be 0 or more in every row, and above 0 in some.")
+    if step.takes_any_target:
+        return
     targets: Host = to_host(y).astype(float)
     if (is_bad := step.has_bad_target(targets, CPU.xp)).any():
         row = int(is_bad.argmax())

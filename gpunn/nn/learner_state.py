@@ -1,5 +1,6 @@
 """A learner's variables on their engine. Its callers have checked their arguments."""
 
+import math
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -40,7 +41,8 @@ class LearnerState:
         job = Job(step, parameters, zeros, placement.usual_rows, network.inputs, network.width)
         key = step if step.is_built_in else None
         self._job = replace(job, key=key, measures=True, precision=placement.precision)
-        self._has_stepped = False  # since the count of refusals was last read
+        self._unread_steps = 0  # since the count of refusals was last read
+        self._latest_totals: Any = None
 
         if placement.engine == "compiled" and not device.can_compile:
             raise CompileError(f'Only the eager engine runs on {device}. Drop engine="compiled".')
@@ -61,11 +63,23 @@ class LearnerState:
 
     def take_step(self, x: Array, y: Array, weight: Array | None, rate: float, key: int) -> Any:
         with self.lock:
-            self._has_stepped = True
             try:
-                return self.stepper.step(x, y, weight, rate, key)
+                totals = self.stepper.step(x, y, weight, rate, key)
             except CompileError as error:
-                return self._eager_after(error).step(x, y, weight, rate, key)
+                totals = self._eager_after(error).step(x, y, weight, rate, key)
+            self._unread_steps += 1
+            self._latest_totals = totals
+            return totals
+
+    def queued_loss(self, totals: Array) -> float:
+        """Wait for a step that a GPU was given, and return its mean loss."""
+        loss, weight, squared_norm = totals.get().tolist()
+        is_sound = math.isfinite(loss + squared_norm) and weight > 0
+        with self.lock:
+            if is_sound and totals is self._latest_totals and self._unread_steps == 1:
+                self._unread_steps = 0  # no other step can have been refused, which saves a read
+            self.raise_if_refused()
+        return float(loss / weight) if weight else math.nan
 
     def map(self, function: Forward, x: Array) -> Array:
         with self.lock:
@@ -99,10 +113,10 @@ class LearnerState:
 
     def raise_if_refused(self) -> None:
         """On a GPU, this is where a step that was queued earlier is found to have failed."""
-        if self.stepper.is_waiting or not self._has_stepped:
+        if self.stepper.is_waiting or not self._unread_steps:
             return
         with self.lock:
-            self._has_stepped = False
+            self._unread_steps = 0
             if not (count := int(self.read(["refusals"])["refusals"].item())):
                 return
             self.write({"refusals": np.zeros((1, 1))})

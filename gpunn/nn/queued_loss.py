@@ -19,10 +19,7 @@ class QueuedLoss(NDArrayOperatorsMixin):
     def __float__(self) -> float:
         if self._unread:
             state, totals = self._unread
-            state.raise_if_refused()
-            loss, weight, *_ = totals.get()
-            with np.errstate(all="ignore"):
-                self._value, self._unread = float(loss / weight), None
+            self._value, self._unread = state.queued_loss(totals), None
         return self._value
 
     item = __float__

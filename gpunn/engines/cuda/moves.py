@@ -57,15 +57,19 @@ def _by_first_row(shape: Shape, values: str, id_of: Callable[[str], str], store:
     rows, width = shape
     return f"""
         const int id = {id_of("row")};
-        int first = {rows};
-        real total = 0;
-        #pragma unroll 8
-        for (int other = 0; other < {rows}; ++other) {{
-            if ({id_of("other")} == id) {{
-                first = min(first, other);
-                if (first == row) total += {values}[(size_t)other * {width} + column];
-            }}
+        int first = {rows}, last = 0;
+        #pragma unroll 16
+        for (int other = 0; other < {rows}; ++other) {{  // with no branch, its loads overlap
+            const bool is_same = {id_of("other")} == id;
+            first = min(first, is_same ? other : {rows});
+            last = is_same ? other : last;
         }}
         if (first == row) {{
+            real total = 0;
+            #pragma unroll 16
+            for (int other = first; other <= last; ++other) {{
+                const real value = {values}[(size_t)other * {width} + column];
+                total += {id_of("other")} == id ? value : 0;
+            }}
             {store}
         }}"""

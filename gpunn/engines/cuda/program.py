@@ -67,7 +67,7 @@ class Steps:
 
     def _second_half(self, memory: Layout, cursor: str) -> list[Level]:
         trace = self.trace
-        norm: list[Level] = [[squared_norm(trace, memory)]] if trace.measures else []
+        norm: list[Level] = [[*squared_norm(trace, memory)]] if trace.measures else []
         updates = updates_in_place(trace.adjust, memory, self._copies, trace.tables)
         return [*norm, [self._log(memory, cursor), *updates]]
 

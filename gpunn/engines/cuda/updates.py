@@ -1,6 +1,7 @@
 """The second half of a step, as tasks: what `adjust` needs beyond the sums, and then `adjust`."""
 
 from collections.abc import Collection, Mapping
+from itertools import accumulate
 
 from gpunn.engines.cuda.expressions import Statements
 from gpunn.engines.cuda.memory import Layout
@@ -11,7 +12,7 @@ from gpunn.engines.trace.fusion import Kernel, fuse_in_place
 from gpunn.engines.trace.ir import Graph, Node, name_of
 from gpunn.interface import NORM_UNIT, SQUARED_NORM
 
-_MOST_NORM_PARTS = 64  # each thread of `adjust` adds them all up
+_NORM_PARTS = 64  # about so many at most, since each thread of `adjust` adds them all up
 _NORM_PART = 16 * THREADS  # the fewest squares that are worth a block
 
 
@@ -23,32 +24,34 @@ def merged_by_id(table: str, memory: Layout) -> Task:
     return merging(shape, *map(memory.pointer, keys))
 
 
-def squared_norm(trace: StepTrace, memory: Layout) -> Task:
-    """Each block sums some of the gradient's squares, and the norm reads as their total."""
+def squared_norm(trace: StepTrace, memory: Layout) -> list[Task]:
+    """Each block sums some of one gradient's squares, and the norm reads as their total."""
     names = [*trace.gradient_shapes, *(SUM + table for table in trace.tables)]
-    sizes = {name: memory.slots[name].size for name in names}
-    blocks = min(_MOST_NORM_PARTS, blocks_for(sum(sizes.values()), _NORM_PART))
-    memory.place({(key := ("norm parts", blocks)): (1, blocks)})
-    memory.elsewhere[SUM + SQUARED_NORM] = f"Total<{blocks}>{{{memory.pointer(key)}}}"
-    loops = [
-        f"""
-        #pragma unroll 4
-        for (size_t at = block * THREADS + thread; at < {size}; at += {blocks * THREADS}) {{
-            const real value = {memory.pointer(name)}[at] * (1 / (real){int(NORM_UNIT)});
-            total += value * value;
-        }}"""
-        for name, size in sizes.items()
-    ]
-    code = f"""
-        real total = 0;
-        {"".join(loops)}
-        for (int gap = {WARP // 2}; gap; gap /= 2)
-            total += __shfl_xor_sync(0xffffffffu, total, gap);
-        if (thread % {WARP} == 0) shared[thread / {WARP}] = total;
-        __syncthreads();
-        if (thread == 0) {memory.pointer(key)}[block] = Total<{THREADS // WARP}>{{shared}}[0];
-        __syncthreads();"""
-    return Task(blocks, code, THREADS // WARP)
+    sizes = [memory.slots[name].size for name in names]
+    part = max(_NORM_PART, blocks_for(sum(sizes), _NORM_PARTS))
+    counts = [blocks_for(size, part) for size in sizes]
+    key = "norm parts", sum(counts)
+    memory.place({key: (1, sum(counts))})
+    memory.elsewhere[SUM + SQUARED_NORM] = f"Total<{sum(counts)}>{{{memory.pointer(key)}}}"
+
+    def task(name: str, size: int, blocks: int, first: int) -> Task:
+        code = f"""
+            real total = 0;
+            #pragma unroll 16
+            for (size_t at = block * THREADS + thread; at < {size}; at += {blocks * THREADS}) {{
+                const real value = {memory.pointer(name)}[at] * (1 / (real){int(NORM_UNIT)});
+                total += value * value;
+            }}
+            for (int gap = {WARP // 2}; gap; gap /= 2)
+                total += __shfl_xor_sync(0xffffffffu, total, gap);
+            if (thread % {WARP} == 0) shared[thread / {WARP}] = total;
+            __syncthreads();
+            if (thread == 0)
+                {memory.pointer(key)}[{first} + block] = Total<{THREADS // WARP}>{{shared}}[0];
+            __syncthreads();"""
+        return Task(blocks, code, THREADS // WARP)
+
+    return list(map(task, names, sizes, counts, accumulate(counts, initial=0)))
 
 
 def updates_in_place(
