@@ -21,6 +21,7 @@ class Target:
     processor: Processor
     itemsize: int
     lanes: int
+    is_mixed: bool = False  # large products round their operands to bfloat16
 
     @property
     def real(self) -> str:
@@ -172,14 +173,21 @@ class Function:
         return results
 
     @contextlib.contextmanager
+    def scope(self) -> Iterator[None]:
+        """For code that may not run, so that no later code uses its results."""
+        known = dict(self._known)
+        yield
+        self._known = known
+
+    @contextlib.contextmanager
     def when(self, condition: str) -> Iterator[None]:
-        known, then, after = dict(self._known), self.fresh("then"), self.fresh("after")
+        then, after = self.fresh("then"), self.fresh("after")
         self.do(f"br i1 {condition}, label %{then}, label %{after}")
         self.enter(then)
-        yield
+        with self.scope():
+            yield
         self.do(f"br label %{after}")
         self.enter(after)
-        self._known = known
 
     @contextlib.contextmanager
     def share(self, stop: int, step: int, part: str, parts: int) -> Iterator[Range]:

@@ -1,13 +1,15 @@
 """The kernels of one module, and the memory that they pass arrays through."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
+from gpunn.engines.cpu import products, skipping
 from gpunn.engines.cpu.builder import ZERO, Function, Index, Module, Target
 from gpunn.engines.cpu.kernels import write_kernel
 from gpunn.engines.cpu.layout import Layout
-from gpunn.engines.cpu.products import workspace_size
+from gpunn.engines.cpu.packing import Operand
+from gpunn.engines.cpu.routes import sides_to_skip, write_choice
 from gpunn.engines.cpu.values import KernelBody
 from gpunn.engines.trace.fusion import Kernel
 from gpunn.engines.trace.ir import Node, Shape, name_of
@@ -29,11 +31,8 @@ class KernelCaller:
             for node in (*kernel.reads, *kernel.stores):
                 if name_of(node) not in self.shared.slots:
                     self.private.place(name_of(node), node.shape)
-        heads = [kernel.head for kernel in kernels if kernel.head and kernel.head.op == "matmul"]
-        sizes = [
-            workspace_size(head, self.target) for head in heads if head.args[0].kind == "float"
-        ]
-        self.private.place("workspace", (self.crew, max(sizes, default=1)), spare_rows=0)
+        size = max((_workspace_size(kernel.head, self.target) for kernel in kernels), default=1)
+        self.private.place("workspace", (self.crew, size), spare_rows=0)
 
     def pointer(self, f: Function, key: object, row: Index = ZERO) -> str:
         """An array's row, in a function that has `%shared` and `%private` pointers."""
@@ -43,8 +42,10 @@ class KernelCaller:
         return f.address(base, (row, slot.stride), (Index("0", slot.offset), 1))
 
     def call(self, f: Function, kernel: Kernel, *, again: str = "") -> None:
-        function = _written(_Alike(kernel.form, kernel), self.target, bool(again), self.crew)
+        alike, sides = _Alike(kernel.form, kernel), tuple(sides_to_skip(kernel.head, self.target))
+        function = _written(alike, sides, self.target, bool(again), self.crew)
         self.module.declarations |= function.module.declarations
+        self.module.kernels |= function.module.kernels
         self.invoke(f, function, kernel.buffers, again)
 
     def invoke(self, f: Function, function: Function, buffers: list[Node], again: str) -> None:
@@ -64,9 +65,26 @@ class _Alike:
 
 
 @functools.lru_cache(maxsize=256)
-def _written(alike: _Alike, target: Target, accumulates: bool, crew: int) -> Function:
+def _written(
+    alike: _Alike, sides: tuple[int, ...], target: Target, accumulates: bool, crew: int
+) -> Function:
     """Writing a kernel's text takes about as long as compiling it."""
-    body = KernelBody(Module(target), alike.kernel, accumulates=accumulates, crew=crew)
-    write_kernel(body)
-    body.f.parameters += EXTRA_PARAMETERS
-    return body.f
+    module, head = Module(target), alike.kernel.head
+
+    def function(write: Callable[..., None], *arguments: object) -> Function:
+        body = KernelBody(module, alike.kernel, accumulates=accumulates, crew=crew)
+        write(body, *arguments)
+        body.f.parameters += EXTRA_PARAMETERS
+        return body.f
+
+    dense = function(write_kernel)
+    routes = {side: function(skipping.write_product, head, side) for side in sides}
+    return function(write_choice, dense, routes) if routes else dense
+
+
+def _workspace_size(head: Node | None, target: Target) -> int:
+    if not (head and head.op == "matmul" and head.args[0].kind == "float"):
+        return 1
+    packed = [Operand.both(head)[1 - side] for side in sides_to_skip(head, target)]
+    sizes = [skipping.workspace_size(operand, target) for operand in packed]
+    return max([products.workspace_size(head, target), *sizes])

@@ -23,13 +23,14 @@ from gpunn.interface import Array
 _LITTLE_WORK = 2**17  # parameters; too few to wake a thread for
 
 
-def host_target(itemsize: int) -> Target:
+def host_target(itemsize: int, precision: str = "full") -> Target:
     processor = jit.host()
-    return Target(processor, itemsize, processor.vector_bytes // itemsize)
+    is_mixed = precision == "mixed" and itemsize == 4 and processor.has_bfloat16
+    return Target(processor, itemsize, processor.vector_bytes // itemsize, is_mixed)
 
 
 def compiled_step(job: Job, threads: int) -> tuple[Split, Program]:
-    target = host_target(job.dtype.itemsize)
+    target = host_target(job.dtype.itemsize, job.precision)
     split = choose_split(job, threads, target, scatters=job.is_sparse)
     if (trace := trace_step(job, split.rows)).looks_rows_up:
         dense = {name: a for name, a in job.parameters.items() if name not in trace.tables}
@@ -39,13 +40,14 @@ def compiled_step(job: Job, threads: int) -> tuple[Split, Program]:
 
 
 class CpuEngine:
-    name, precision = "compiled", "full"
+    name = "compiled"
 
     def __init__(self, job: Job, threads: int | None) -> None:
         self.job = job
         self._pool = ThreadPool(threads or default_threads())
-        target = host_target(job.dtype.itemsize)
+        target = host_target(job.dtype.itemsize, job.precision)
         self._split, self._program = compiled_step(job, self._pool.threads)
+        self.precision = self._program.precision
         self._evaluation = self._program
         if job.evaluate:
             trace = trace_evaluation(job, self._split.rows)

@@ -12,7 +12,7 @@ from gpunn.backend.selection import environment_flag
 from gpunn.errors import CompileError
 from gpunn.forking import hold_across_forks
 
-_USUAL_CACHE_BYTES, _MOST_CACHE_BYTES = 2**19, 2**21
+_USUAL_NEAR_BYTES, _USUAL_CACHE_BYTES, _MOST_CACHE_BYTES = 2**15, 2**19, 2**21
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,12 @@ class Processor:
     vector_bytes: int
     registers: int
     is_x86: bool
-    cache_bytes: int  # of a core's second level
+    near_bytes: int  # of a core's first-level cache of data
+    cache_bytes: int  # of its second level
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return "+avx512bf16" in self.features.split(",")
 
 
 @functools.cache
@@ -57,16 +62,17 @@ def _host(allow_avx512: bool) -> Processor:
     vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
     registers = 16 if is_x86 and vector_bytes < 64 else 32
     name = llvm.get_host_cpu_name()
-    return Processor(name, features.flatten(), vector_bytes, registers, is_x86, _cache_bytes())
+    caches = _cache_bytes(0, _USUAL_NEAR_BYTES), _cache_bytes(2, _USUAL_CACHE_BYTES)
+    return Processor(name, features.flatten(), vector_bytes, registers, is_x86, *caches)
 
 
-def _cache_bytes() -> int:
+def _cache_bytes(index: int, usual: int) -> int:
     try:
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text()
         # A very large one is shared between cores.
         return min(int(size.strip().removesuffix("K")) * 1024, _MOST_CACHE_BYTES)
     except (OSError, ValueError):
-        return _USUAL_CACHE_BYTES
+        return usual
 
 
 class Library:

@@ -5,15 +5,19 @@ every row of the left. A block is some panels, each one tile wide. A sum goes on
 where it left off, so neither the blocks nor the crew change its bits.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from gpunn.engines.cpu import bfloat16
+from gpunn.engines.cpu.bfloat16 import Pairs, is_rounded
 from gpunn.engines.cpu.builder import ZERO, Index, Range, Target
-from gpunn.engines.cpu.layout import SPARE_ROWS, row_stride
+from gpunn.engines.cpu.layout import CACHE_LINE, SPARE_ROWS, row_stride
+from gpunn.engines.cpu.packing import Operand, Source, Window, pack
 from gpunn.engines.cpu.runtime import prefetch
 from gpunn.engines.cpu.values import INTERLEAVED, KernelBody
-from gpunn.engines.trace.ir import COSTLY, Node, product_sizes
+from gpunn.engines.trace.ir import COSTLY, Node, Shape, product_sizes
 
 _WIDEST_TILE = 4  # vectors
 _UNROLL = 4
@@ -23,24 +27,18 @@ _PACKING_ROWS = 24  # packing a panel takes about as long as its product with so
 
 
 class _Block(NamedTuple):
-    depth: int
+    depth: int  # in words, of which a packed line has one for each term, or each two if rounded
     vectors: int  # across; or 0 for one panel, if the left operand stays in the cache too
 
     @classmethod
     def of(cls, product: Node, target: Target) -> "_Block":
         (rows, _, depth), room = product_sizes(product), target.processor.cache_bytes // 2
-        if max(rows, _WIDEST_TILE * target.lanes) * depth * target.itemsize <= room:
+        if is_rounded(product, target):  # the left is packed for each block, so blocks are wide
+            depth = -(-depth // 2)
+        elif max(rows, _WIDEST_TILE * target.lanes) * depth * target.itemsize <= room:
             return cls(target.vectors(depth) * target.lanes, 0)
         depth = target.vectors(-(-depth // -(-depth // _BLOCK_DEPTH))) * target.lanes
         return cls(depth, room // (depth * target.lanes * target.itemsize))
-
-
-class _Left(NamedTuple):
-    """A tile's rows of the left operand."""
-
-    start: str
-    row_stride: int
-    depth_stride: int
 
 
 def workspace_size(product: Node, target: Target) -> int:
@@ -62,9 +60,29 @@ def write_product(body: KernelBody, product: Node) -> None:
 
     width = min(range(min(vectors, _WIDEST_TILE), 0, -1), key=cycles)
     panels, rest = divmod(vectors, width)
-    _Panels(body, product, width, 0).write(panels)
+    kind = _RoundedPanels if is_rounded(product, target) else _Panels
+    kind(body, product, width, 0).write(panels)
     if rest:
-        _Panels(body, product, rest, panels * width * target.lanes).write(1)
+        kind(body, product, rest, panels * width * target.lanes).write(1)
+
+
+@contextlib.contextmanager
+def crew_share(body: KernelBody, sizes: Shape, steps: Shape) -> Iterator[tuple[Range, Range]]:
+    """This part's rows and columns, in whole steps. Parts with the same columns each pack them."""
+    f, crew = body.f, body.crew
+    tiles, panels = (-(-size // step) for size, step in zip(sizes, steps))
+
+    def time(across: int) -> int:
+        rows = -(-tiles // (crew // across)) * steps[0]
+        return -(-panels // across) * (rows + _PACKING_ROWS)
+
+    across = min((n for n in range(crew, 0, -1) if crew % n == 0), key=time)
+    parts = [f.integer(op, "%part", across) if crew > 1 else "0" for op in ("urem", "udiv")]
+    with (
+        f.share(sizes[1], steps[1], parts[0], across) as columns,
+        f.share(sizes[0], steps[0], parts[1], crew // across) as rows,
+    ):
+        yield rows, columns
 
 
 def _best_height(rows: int, width: int, target: Target) -> tuple[float, int]:
@@ -82,38 +100,29 @@ def _best_height(rows: int, width: int, target: Target) -> tuple[float, int]:
 class _Panels:
     """Neighbouring panels of one width, from the column `start`."""
 
+    _TERMS_IN_A_WORD = 1
+
     def __init__(self, body: KernelBody, product: Node, width: int, start: int) -> None:
         self._body, self._f, self._product, target = body, body.f, product, body.f.target
         self._rows, _, self._depth = product_sizes(product)
         self._height, self._width = _best_height(self._rows, width, target)[1], width
         self._lanes, self._span, self._start = target.lanes, width * target.lanes, start
-        self._left, self._right = product.args
-        self._left_transposed, self._right_transposed = product.detail
+        self._left, self._right = Operand.both(product)
         self._block = _Block.of(product, target)
-        stride = row_stride(self._right.shape[1], target)
+        stride = row_stride(self._right.node.shape[1], target)
         is_far = stride * self._depth * target.itemsize > _NEAR_BYTES and stride > self._span
-        self._packs_right = self._right_transposed or (is_far and self._rows > 4 * self._height)
-        self._packs_left = self._left_transposed and self._block.vectors > 0
+        self._packs_right = self._right.lines_are_rows or (is_far and self._rows > 4 * self._height)
+        self._packs_left = not self._left.lines_are_rows and self._block.vectors > 0
 
     def write(self, count: int) -> None:
-        f, crew, tiles = self._f, self._body.crew, -(-self._rows // self._height)
-
-        def time(across: int) -> int:
-            rows = -(-tiles // (crew // across)) * self._height
-            return -(-count // across) * (rows + _PACKING_ROWS)
-
-        across = min((n for n in range(crew, 0, -1) if crew % n == 0), key=time)
-        parts = [f.integer(op, "%part", across) if crew > 1 else "0" for op in ("urem", "udiv")]
-        with (
-            f.share(count * self._span, self._span, parts[0], across) as columns,
-            f.share(self._rows, self._height, parts[1], crew // across) as rows,
-        ):
+        sizes, steps = (self._rows, count * self._span), (self._height, self._span)
+        with crew_share(self._body, sizes, steps) as (rows, columns):
             step = min(count, max(1, self._block.vectors // self._width)) * self._span
-            f.loop(*columns, step, partial(self._columns, rows, step, columns[1]))
+            self._f.loop(*columns, step, partial(self._columns, rows, step, columns[1]))
 
     def _columns(self, rows: Range, step: int, stop: int | str, first: Index) -> None:
         """One block's columns, through the whole depth."""
-        f, block_depth = self._f, self._block.depth
+        f, block_depth = self._f, self._block.depth * self._TERMS_IN_A_WORD
         size: int | str = step
         if step > self._span:
             size = f.integer("smin", step, f.integer("sub", stop, first))
@@ -125,25 +134,24 @@ class _Panels:
     def _one_block(
         self, rows: Range, first: Index, size: int | str, depth: int, is_last: bool, k: Index
     ) -> None:
-        f = self._f
+        f, words = self._f, -(-depth // self._TERMS_IN_A_WORD)
 
         def column(offset: Index) -> Index:
             return first if offset == ZERO else Index(f.integer("add", first, offset))
 
-        def pack(offset: Index) -> None:
-            write = self._pack_transposed if self._right_transposed else self._pack
-            write(self._packed(offset), column(offset), k, depth)
+        def unpacked(offset: Index) -> Window:
+            return self._right.window(self._body, column(offset), k)
 
-        def tile(row: Index, left: _Left, offset: Index) -> None:
-            right, stride = self._packed(offset), self._span
-            if not self._packs_right:
-                right = self._body.address(self._right, k, column(offset))
-                stride = row_stride(self._right.shape[1], f.target)
+        def pack_panel(offset: Index) -> None:
+            pack(f, self._as_words(unpacked(offset), depth), self._packed(offset), words)
+
+        def tile(row: Index, left: Window, offset: Index) -> None:
+            right = self._packed(offset) if self._packs_right else unpacked(offset)
             places = self._places(row, column(offset), self._height)
-            accumulate = partial(self._accumulate, left, right, stride)
-            unrolled, sums = depth - depth % _UNROLL, self._sums_so_far(places, k)
+            accumulate = partial(self._accumulate, left, right)
+            unrolled, sums = words - words % _UNROLL, self._sums_so_far(places, k)
             sums = f.loop(0, unrolled, _UNROLL, partial(accumulate, _UNROLL), sums)
-            sums = accumulate(depth - unrolled, ZERO.plus(unrolled), *sums)
+            sums = accumulate(words - unrolled, ZERO.plus(unrolled), *sums)
             if is_last:
                 self._finish(row, column(offset), sums)
             for place, total in () if is_last else zip(places, sums):
@@ -153,8 +161,14 @@ class _Panels:
             f.loop(0, size, self._span, partial(tile, row, self._left_of(row, k, depth)))
 
         if self._packs_right:
-            f.loop(0, size, self._span, pack)
+            f.loop(0, size, self._span, pack_panel)
         f.loop(*rows, self._height, tiles)
+
+    def _as_words(self, window: Window, depth: int) -> Source:
+        return window
+
+    def _multiply_add(self, left: str, right: str, total: str) -> str:
+        return self._body.math.multiply_add(left, right, total)
 
     def _places(self, row: Index, column: Index, height: int) -> list[tuple[Index, Index]]:
         columns = [column.plus(j * self._lanes) for j in range(self._width)]
@@ -171,80 +185,41 @@ class _Panels:
             f.get(f"select i1 {is_first}, {vector} {a}, {vector} {b}") for a, b in zip(zeros, sums)
         ]
 
-    def _left_of(self, row: Index, first: Index, depth: int) -> _Left:
-        f, body, stride = self._f, self._body, row_stride(self._left.shape[1], self._f.target)
-        if not self._left_transposed:
-            return _Left(body.address(self._left, row, first), stride, 1)
-        start = body.address(self._left, first, row)
+    def _left_of(self, row: Index, first: Index, depth: int) -> Window:
+        f, source = self._f, self._left.window(self._body, row, first)
         if not self._packs_left:
-            return _Left(start, 1, stride)
-        packed = f.address("%workspace", (ZERO.plus(SPARE_ROWS * _WIDEST_TILE), self._lanes))
+            return source
+        packed = Window(self._packed_left(), 1, self._height)
         kind = f"<{1 << (self._height - 1).bit_length()} x {f.target.real}>"
+        ahead = ZERO.plus(CACHE_LINE // f.target.itemsize + self._height)
 
         def copy(k: Index) -> None:
-            source = f.address(start, (k, stride))
-            prefetch(
-                f, f.address(source, (ZERO.plus(64 // f.target.itemsize + self._height), 1)), 2
-            )
-            f.store(f.load(source, kind), f.address(packed, (k, self._height)), kind)
+            prefetch(f, source.address(f, ahead, k), 2)
+            f.store(f.load(source.address(f, ZERO, k), kind), packed.address(f, ZERO, k), kind)
 
         f.loop(0, depth, 1, copy)
-        return _Left(packed, 1, self._height)
+        return packed
 
-    def _packed(self, offset: Index) -> str:
+    def _packed_left(self) -> str:
+        return self._f.address("%workspace", (ZERO.plus(SPARE_ROWS * _WIDEST_TILE), self._lanes))
+
+    def _packed(self, offset: Index) -> Window:
         """The panel that starts this many columns into the block."""
         before = SPARE_ROWS * (_WIDEST_TILE * self._lanes + self._block.depth)
-        return self._f.address("%workspace", (offset, self._block.depth), (ZERO.plus(before), 1))
-
-    def _pack(self, panel: str, column: Index, first: Index, depth: int) -> None:
-        f, start = self._f, self._body.address(self._right, first, column)
-        stride = row_stride(self._right.shape[1], f.target)
-
-        def copy(k: Index) -> None:
-            for offset in map(ZERO.plus, range(0, self._span, self._lanes)):
-                vector = f.load(f.address(start, (k, stride), (offset, 1)))
-                f.store(vector, f.address(panel, (k, self._span), (offset, 1)))
-
-        f.loop(0, depth, 1, copy)
-
-    def _pack_transposed(self, panel: str, column: Index, first: Index, depth: int) -> None:
-        f, lanes, start = self._f, self._lanes, self._body.address(self._right, column, first)
-        stride = row_stride(self._right.shape[1], f.target)
-
-        def square(offset: Index, k: Index) -> None:
-            block = [
-                f.load(f.address(start, (offset.plus(i), stride), (k, 1))) for i in range(lanes)
-            ]
-            for bit in (1 << power for power in range(lanes.bit_length() - 1)):
-                # Swap this bit of the row number with the same bit of the lane number.
-                low = [lane - bit + lanes if lane & bit else lane for lane in range(lanes)]
-                high = [lane + lanes if lane & bit else lane + bit for lane in range(lanes)]
-                block = [
-                    f.shuffle(block[i & ~bit], block[i | bit], high if i & bit else low)
-                    for i in range(lanes)
-                ]
-            for i, vector in enumerate(block):
-                f.store(vector, f.address(panel, (k.plus(i), self._span), (offset, 1)))
-
-        def strip(offset: Index) -> None:
-            f.loop(0, depth, lanes, partial(square, offset))
-
-        f.loop(0, self._width * lanes, lanes, strip)
+        start = self._f.address("%workspace", (offset, self._block.depth), (ZERO.plus(before), 1))
+        return Window(start, 1, self._span)
 
     def _accumulate(
-        self, left: _Left, panel: str, stride: int, steps: int, first: Index, *sums: str
+        self, left: Window, right: Window, steps: int, first: Index, *sums: str
     ) -> list[str]:
         f, totals = self._f, list(sums)
+        columns = [ZERO.plus(column) for column in range(0, self._span, self._lanes)]
         for k in map(first.plus, range(steps)):
-            rights = [
-                f.load(f.address(panel, (k, stride), (Index("0", j), self._lanes)))
-                for j in range(self._width)
-            ]
+            vectors = [right.load(f, column, k) for column in columns]
             for i in range(self._height):
-                place = (k, left.depth_stride), (ZERO.plus(i), left.row_stride)
-                factor = f.broadcast(f.address(left.start, *place))
-                for j, right in enumerate(rights, start=i * self._width):
-                    totals[j] = self._body.math.multiply_add(factor, right, totals[j])
+                factor = f.broadcast(left.address(f, ZERO.plus(i), k))
+                for j, vector in enumerate(vectors, start=i * self._width):
+                    totals[j] = self._multiply_add(factor, vector, totals[j])
         return totals
 
     def _finish(self, row: Index, column: Index, sums: Sequence[str]) -> None:
@@ -276,3 +251,39 @@ class _Panels:
         for n, total in enumerate(sums):
             f.store(total, parked(ZERO, n))
         f.loop(0, self._height, together, tail_rows)
+
+
+class _RoundedPanels(_Panels):
+    """Both operands are rounded to bfloat16 as they are packed."""
+
+    _TERMS_IN_A_WORD = 2
+
+    def __init__(self, body: KernelBody, product: Node, width: int, start: int) -> None:
+        super().__init__(body, product, width, start)
+        self._packs_right = True
+
+    def _as_words(self, window: Window, depth: int) -> Source:
+        return Pairs(window, depth)
+
+    def _multiply_add(self, left: str, right: str, total: str) -> str:
+        return bfloat16.add_products(self._f, left, right, total)
+
+    def _left_of(self, row: Index, first: Index, depth: int) -> Window:
+        f, window = self._f, self._left.window(self._body, row, first)
+        source, words = Pairs(window, depth), -(-depth // 2)
+        if self._left.lines_are_rows:
+            packed, step = Window(self._packed_left(), self._block.depth, 1), self._lanes
+            lines, next_tile = range(self._height), self._height
+        else:
+            packed, step = Window(self._packed_left(), 1, SPARE_ROWS), 1
+            lines, next_tile = range(0, self._height, self._lanes), self._lanes + self._height
+
+        def copy(word: Index) -> None:
+            for line in map(ZERO.plus, lines):
+                term = Index(f.integer("mul", word, 2))
+                for own in term, term.plus(step):
+                    prefetch(f, window.address(f, line.plus(next_tile), own), 2)
+                f.store(source.load(f, line, word), packed.address(f, line, word))
+
+        f.loop(0, words, step, copy)
+        return packed

@@ -6,6 +6,7 @@ One member's memory is its variables, followed by a private block for each shard
 import functools
 from collections.abc import Callable
 
+from gpunn.engines.cpu.bfloat16 import is_rounded
 from gpunn.engines.cpu.builder import ZERO, Function, Index, Range, Target
 from gpunn.engines.cpu.caller import EXTRA_PARAMETERS, KernelCaller
 from gpunn.engines.cpu.gather import call_field, write_gather
@@ -30,6 +31,8 @@ class Program:
         self._caller = caller = KernelCaller(target, trace.variables, split.crew)
         self._shard = "%task" if split.shards > 1 else "0"
         kernels = [] if split.is_narrow else fuse(trace.gradients)
+        is_mixed = any(is_rounded(kernel.head, target) for kernel in kernels)
+        self.precision = "mixed" if is_mixed else "full"
         for name in [*trace.scalars, "rate"]:
             caller.shared.place(("copy", name), SCALAR)
         self._place_for_sums()

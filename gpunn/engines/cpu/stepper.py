@@ -78,7 +78,7 @@ class _Mapper:
 
 
 class CpuStepper:
-    name, precision, is_waiting = "compiled", "full", True
+    name, is_waiting = "compiled", True
 
     def __init__(self, job: Job, threads: int | None) -> None:
         self._job, self._threads = job, threads or default_threads()
@@ -98,6 +98,11 @@ class CpuStepper:
         self._latest_form: Any = None
         self._latest_step: Any = None
         self._latest_maps: dict[int, Any] = {}
+
+    @property
+    def precision(self) -> str:
+        is_mixed = any(batch.program.precision == "mixed" for batch in self._batches.values())
+        return "mixed" if is_mixed else "full"
 
     def step(self, x: Array, y: Array, weight: Array | None, rate: float, key: int) -> Any:
         if (form := (y.shape, type(x), weight is None)) != self._latest_form:

@@ -17,10 +17,10 @@ from gpunn.engines.cuda.tasks import BUSY_BLOCKS, Task, blocks_for, chained, ele
 from gpunn.engines.trace.fusion import Kernel, fuse
 from gpunn.engines.trace.ir import MOVES, Graph, Node, name_of, product_sizes, sums_rows
 
-_BLAS_WORK = 2**28  # multiply-adds over all members; from here, cuBLAS should be the faster
+_BLAS_WORK = 2**27  # multiply-adds over all members; from here, cuBLAS is the faster on an H200
 _BLAS_DEPTH = 2**14  # terms; cuBLAS shares a longer sum between blocks, and our kernels do not
 _MOST_SLICED_WEIGHTS = 2**18  # in a layer, since each slice reads them all
-_LEAST_HEIGHT, _MOST_HEIGHT = 2, 32
+_LEAST_HEIGHT, _MOST_HEIGHT = 2, 16
 _GRADIENT_HEIGHT = 8
 _WHOLE_OPERAND = {"matmul": 1, "take": 0}  # of which each row of the result may need any row
 

@@ -15,7 +15,7 @@ from gpunn.engines.trace.ir import Node, product_sizes
 
 _CELL = 4  # columns, and at most rows
 _TILES = (64, 64), (32, 64), (32, 32), (16, 32), (16, 16), (8, 16), (8, 8)
-_LEAST_TILES = 64
+_LEAST_TILES = 128
 _WIDEST_TILE = 256
 _LEAST_TERMS = 4  # in a part
 _MOST_SHARED = SHARED_BYTES // 8  # elements, even of float64

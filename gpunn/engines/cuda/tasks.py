@@ -14,7 +14,7 @@ from gpunn.engines.trace.ir import Node, Shape
 THREADS = 256
 WARP = 32
 SHARED_BYTES = 48 * 2**10  # what a block may have on any GPU
-BUSY_BLOCKS = 128  # about enough to occupy a large GPU
+BUSY_BLOCKS = 256  # about two for each of a large GPU's multiprocessors
 _MOST_HELD = 16  # values that a thread loads before it stores any
 
 
