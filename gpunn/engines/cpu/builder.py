@@ -1,15 +1,17 @@
 """Writing LLVM IR as text, which is several times quicker than building llvmlite's objects."""
 
 import contextlib
+import functools
 import hashlib
+import re
 import struct
-import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from gpunn.engines.cpu import cache, jit
 from gpunn.engines.cpu.jit import Library, Processor
 from gpunn.engines.trace.ir import Kind
 
@@ -51,14 +53,10 @@ ZERO = Index()
 Range: TypeAlias = tuple[int | str, int | str]
 
 
-# Where each kernel's machine code is, for as long as some program uses that library.
-_owners: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
-
-
 class Module:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.declarations: dict[str, None] = {}  # an ordered set, for repeatable text
+        self.declarations: dict[str, str] = {}  # of functions that are not ours, by name
         self.kernels: dict[str, tuple[str, str]] = {}  # parameters and body, by a hash of them
         self._entries: list[str] = []
 
@@ -74,21 +72,38 @@ class Module:
             self._entries.append(f"define void @{name}{parameters} {body}")
         return name
 
-    def source(self, borrowed: Collection[str] = ()) -> str:
-        """LLVM text, which only declares the kernels that are `borrowed`."""
+    def objects(self) -> list[bytes]:
+        """An object file for each kernel, and one for all the named functions."""
+        definitions = [f"define void @{name}{' '.join(own)}" for name, own in self.kernels.items()]
         kernels = [
-            f"declare void @{name}{head}"
-            if name in borrowed
-            else f"define void @{name}{head} {body}"
-            for name, (head, body) in self.kernels.items()
+            _compiled_kernel(self._source(text), self.target.processor) for text in definitions
         ]
-        return "\n".join([*self.declarations, *kernels, *self._entries])
+        return [
+            *kernels,
+            jit.object_file(self._source("\n".join(self._entries)), self.target.processor),
+        ]
 
-    def compiled(self) -> Library:
-        borrowed = {name: owner for name in self.kernels if (owner := _owners.get(name))}
-        library = Library(self.source(borrowed), self.target.processor, borrowed)
-        _owners.update({name: library for name in self.kernels if name not in borrowed})
-        return library
+    def _source(self, definitions: str) -> str:
+        """With declarations of just what they call, so that it is the same in every module."""
+        known = self.declarations | {
+            name: f"declare void @{name}{head}" for name, (head, _) in self.kernels.items()
+        }
+        called = sorted(known.keys() & re.findall(r"call [^@\n]*@([\w.]+)", definitions))
+        return "\n".join([*map(known.__getitem__, called), definitions])
+
+    def library(self, key: object, write: Callable[[], object]) -> Library:
+        """`write` defines the functions. It is not called if code for this `key` has been kept."""
+
+        def compile_objects() -> list[bytes]:
+            write()
+            return self.objects()
+
+        objects = cache.kept(repr((key, self.target, jit.version())), compile_objects)
+        return Library(objects, self.target.processor)
+
+
+# Programs have many kernels in common, so a new table compiles little more than its first layer.
+_compiled_kernel = functools.lru_cache(maxsize=512)(jit.object_file)
 
 
 class Function:
@@ -121,7 +136,7 @@ class Function:
 
     def intrinsic(self, name: str, result: str, *arguments: tuple[str, object]) -> str:
         types = ", ".join(kind for kind, _ in arguments)
-        self.module.declarations[f"declare {result} @llvm.{name}({types})"] = None
+        self.module.declarations[f"llvm.{name}"] = f"declare {result} @llvm.{name}({types})"
         call = f"call {result} @llvm.{name}({', '.join(f'{t} {v}' for t, v in arguments)})"
         if result != "void":
             return self.pure(call)

@@ -36,10 +36,13 @@ class ForwardProgram:
         self._trace, self.outputs = trace, trace.graph.outputs["result"].shape[1]
         kernels = fuse(trace.graph)
         caller.place_arrays(kernels)
-        self._write_forward(kernels)
-        self._write_task(tasks)
-        write_worker(caller.module, ["task"], tasks)
-        library = caller.module.compiled()
+
+        def write() -> None:
+            self._write_forward(kernels)
+            self._write_task(tasks)
+            write_worker(caller.module, ["task"], tasks)
+
+        library = caller.module.library((trace.text, tasks), write)
         self.run, self.work = library.function("forward", 7), library.function("work", 8)
 
     def _write_task(self, tasks: int) -> None:

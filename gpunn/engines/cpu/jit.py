@@ -2,8 +2,9 @@
 
 import ctypes
 import functools
+import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,32 +76,51 @@ def _cache_bytes(index: int, usual: int) -> int:
         return usual
 
 
-class Library:
-    """Machine code, which lives as long as this object or any of its functions does."""
+def version() -> str:
+    """Of all but the processor and gpunn that machine code depends on."""
+    llvm = _llvm()
+    return repr(
+        (sys.modules["llvmlite"].__version__, llvm.llvm_version_info, llvm.get_process_triple())
+    )
 
-    def __init__(
-        self, source: str, processor: Processor, borrowed: Mapping[str, "Library"]
-    ) -> None:
-        """`borrowed` says where to find each function that `source` only declares."""
-        llvm, self._lenders = _llvm(), list(borrowed.values())  # their code must outlive ours
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=processor.name, features=processor.features, opt=2, jit=True
-        )
+
+def object_file(source: str, processor: Processor) -> bytes:
+    llvm, machine = _llvm(), _shared_machine(processor)
+    try:
+        with _new_context(llvm) as context, llvm.parse_assembly(source, context=context) as module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.verify()
+            return bytes(machine.emit_object(module))
+    except RuntimeError as error:
+        raise CompileError(f"LLVM refused the generated code: {error}") from error
+
+
+def _new_machine(processor: Processor) -> Any:
+    llvm = _llvm()
+    return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+        cpu=processor.name, features=processor.features, opt=2, jit=True
+    )
+
+
+_shared_machine = functools.cache(_new_machine)
+
+
+class Library:
+    """Linked object files. Their code lives as long as this object or any of its functions does."""
+
+    def __init__(self, objects: Iterable[bytes], processor: Processor) -> None:
+        llvm = _llvm()
         context = _new_context(llvm)
         owned = [context]
         # The garbage collector frees a cycle in any order, and LLVM crashes if its context goes
         # first. What a finalizer holds is never part of such a cycle.
         weakref.finalize(self, _close_latest_first, owned).atexit = False
-        try:
-            owned.append(module := llvm.parse_assembly(source, context=context))
-            module.verify()
-            self._engine = owned[-1] = llvm.create_mcjit_compiler(module, machine)  # takes both
-            for name, lender in borrowed.items():
-                address = lender._engine.get_function_address(name)
-                self._engine.add_global_mapping(module.get_function(name), address)
-            self._engine.finalize_object()
-        except RuntimeError as error:
-            raise CompileError(f"LLVM refused the generated code: {error}") from error
+        owned.append(empty := llvm.parse_assembly("", context=context))
+        # The engine takes over the module and the machine.
+        self._engine = owned[-1] = llvm.create_mcjit_compiler(empty, _new_machine(processor))
+        for code in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
 
     def function(self, name: str, arguments: int) -> Callable[..., None]:
         """A function of addresses and integers. Calling it releases the GIL."""

@@ -44,14 +44,10 @@ class Program:
         caller.place_arrays(kernels)
         self.size = caller.shared.size + split.shards * caller.private.size
 
-        self._write_adjust()
-        for name in trace.updates:
-            self._write_update(name)
-        phases = (self._write_for_crew if split.crew > 1 else self._write_for_shards)(kernels)
-        needs_all_sums = trace.measures or trace.tables
-        between = [self._task("between", self._write_between)] if needs_all_sums else []
-        write_worker(caller.module, [*phases, *between, "adjust"], split.threads)
-        library = caller.module.compiled()
+        phases = ["gradients"]
+        if split.crew > 1:  # its threads wait for each other after every kernel
+            phases = [f"phase{index}" for index in range(1 + len(kernels))]
+        library = caller.module.library((trace.text, split), lambda: self._write(phases, kernels))
         self.gradients = [library.function(phase, 4) for phase in phases]
         self.adjust, self.work = library.function("adjust", 4), library.function("work", 8)
         self.updates = {name: library.function(f"update_{name}", 4) for name in trace.updates}
@@ -64,6 +60,15 @@ class Program:
         slot = private.slots[key]
         return Slot(shared.size + shard * private.size + slot.offset, slot.shape, slot.stride)
 
+    def _write(self, phases: list[str], kernels: list[Kernel]) -> None:
+        self._write_adjust()
+        for name in self.trace.updates:
+            self._write_update(name)
+        (self._write_for_crew if self._split.crew > 1 else self._write_for_shards)(phases, kernels)
+        needs_all_sums = self.trace.measures or self.trace.tables
+        between = [self._task("between", self._write_between)] if needs_all_sums else []
+        write_worker(self._caller.module, [*phases, *between, "adjust"], self._split.threads)
+
     def _task(self, name: str, write: Callable[[Function], None], owner: str = "0") -> str:
         """Define a function of TASK, which works in the private block of shard `owner`."""
         f, caller = Function(self._caller.module, *TASK), self._caller
@@ -74,7 +79,7 @@ class Program:
             write(f)
         return caller.module.define(f, name)
 
-    def _write_for_shards(self, kernels: list[Kernel]) -> list[str]:
+    def _write_for_shards(self, phases: list[str], kernels: list[Kernel]) -> None:
         passes = self._split.passes
 
         def one_pass(f: Function, index: Index) -> None:
@@ -92,17 +97,16 @@ class Program:
             self._copy_scalars(f)
             f.loop(0, passes, 1, functools.partial(one_pass, f))
 
-        return [self._task("gradients", write, owner=self._shard)]
+        self._task(phases[0], write, owner=self._shard)
 
-    def _write_for_crew(self, kernels: list[Kernel]) -> list[str]:
+    def _write_for_crew(self, phases: list[str], kernels: list[Kernel]) -> None:
         def begin(f: Function) -> None:
             self._copy_scalars(f)
             self._gather(f, "0")
 
-        return [self._task("begin", begin)] + [
-            self._task(f"phase{index}", functools.partial(self._caller.call, kernel=kernel))
-            for index, kernel in enumerate(kernels)
-        ]
+        self._task(phases[0], begin)
+        for phase, kernel in zip(phases[1:], kernels, strict=True):
+            self._task(phase, functools.partial(self._caller.call, kernel=kernel))
 
     def _copy_scalars(self, f: Function) -> None:
         """Copy in this step's key, and the scalars that `adjust` will read."""

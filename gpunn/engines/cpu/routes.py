@@ -1,5 +1,7 @@
 """Letting a product choose, each time that it runs, whether to skip an operand's zeros."""
 
+import math
+
 from gpunn.engines.cpu.bfloat16 import is_rounded
 from gpunn.engines.cpu.builder import Function, Index, Target
 from gpunn.engines.cpu.kernels import across_lanes
@@ -8,9 +10,10 @@ from gpunn.engines.cpu.skipping import MASK_BITS, panel_width
 from gpunn.engines.cpu.values import KernelBody
 from gpunn.engines.trace.ir import MOVES, Node, product_sizes
 
-_MAKES_ZEROS = {"input", "maximum", "minimum", "where", "cast", *MOVES}
+_MAKES_ZEROS = {"input", "maximum", "minimum", "cast", *MOVES}
 _SAMPLED_VECTORS = 32
-_LEAST_DENSITY = 0.3  # a route that pays only on sparser operands is not worth compiling
+# A route is not worth compiling for fewer multiply-adds, or if it pays only below this density.
+_LEAST_WORK, _LEAST_DENSITY = 2**22, 0.3
 _LEAST_LINES = 48  # with fewer, packing the other operand takes longer than is saved
 # In cycles, as measured on Zen 5.
 _LATENCY, _MASK_OVERHEAD = 4, 50
@@ -21,6 +24,8 @@ def sides_to_skip(product: Node | None, target: Target) -> list[int]:
     if not (product and product.op == "matmul" and target.processor.is_x86):
         return []
     if product.args[0].kind == "sparse" or is_rounded(product, target):
+        return []
+    if math.prod(product_sizes(product)) < _LEAST_WORK:
         return []
     operands = Operand.both(product)
     # The right operand is a weight, unless the product sums over the batch.
@@ -53,9 +58,12 @@ def write_choice(body: KernelBody, dense: Function, skipping: dict[int, Function
 
 
 def _may_have_zeros(node: Node) -> bool:
+    """Many of them, at scattered places."""
     if node.op == "multiply":
         return any(_may_have_zeros(arg) for arg in node.args if arg.shape == node.shape)
-    return node.op in _MAKES_ZEROS
+    if node.op == "where":
+        return any(_may_have_zeros(branch) for branch in node.args[1:])
+    return node.op in _MAKES_ZEROS or (node.op == "constant" and node.detail == 0)
 
 
 def _break_even(product: Node, side: int, target: Target) -> float:
@@ -72,14 +80,14 @@ def _break_even(product: Node, side: int, target: Target) -> float:
 
 def _sampled_density(body: KernelBody, operand: Node) -> str:
     """In every lane, from vectors that are spread over its rows and columns."""
-    f, math, (rows, columns) = body.f, body.math, operand.shape
+    f, ops, (rows, columns) = body.f, body.math, operand.shape
     vectors = columns // f.target.lanes
 
     def count(sample: Index, total: str) -> list[str]:
         row = f.integer("udiv", f.integer("mul", sample, rows), _SAMPLED_VECTORS)
         vector = f.integer("urem", f.integer("mul", sample, 1_000_003), vectors)
         value = body.load(operand, Index(row), Index(f.integer("mul", vector, f.target.lanes)))
-        return [math.add(total, math.select(math.compare("une", value, 0), 1, 0))]
+        return [ops.add(total, ops.select(ops.compare("une", value, 0), 1, 0))]
 
     (totals,) = f.loop(0, _SAMPLED_VECTORS, 1, count, ["zeroinitializer"])
-    return math.divide(across_lanes(f, totals, math.add), _SAMPLED_VECTORS * f.target.lanes)
+    return ops.divide(across_lanes(f, totals, ops.add), _SAMPLED_VECTORS * f.target.lanes)

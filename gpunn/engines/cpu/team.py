@@ -110,16 +110,19 @@ def _write_serve(module: Module) -> None:
     module.define(f, "serve")
 
 
-@functools.cache
-def _functions(target: Target) -> dict[str, Callable[..., None]]:
-    module = Module(target)
+def _write_team(module: Module) -> None:
     _write_lead(module)
     _write_serve(module)
     f = Function(module, "i64 %mailbox", "i64 %release")
     mailbox, release = (f.get(f"inttoptr i64 %{name} to ptr") for name in ("mailbox", "release"))
     _post(f, mailbox, _STOP, release)
     module.define(f, "stop")
-    library = module.compiled()
+
+
+@functools.cache
+def _functions(target: Target) -> dict[str, Callable[..., None]]:
+    module = Module(target)
+    library = module.library("team", lambda: _write_team(module))
     return {
         n: library.function(n, count) for n, count in {"lead": 1, "serve": 3, "stop": 2}.items()
     }

@@ -143,11 +143,11 @@ class VectorMath:
         """Lanes with a larger angle get libm's value. It is called only if there are any."""
         f, vector, lanes = self._f, self._type, self._f.target.lanes
         builtin = f"@llvm.{name}.v{lanes}f{self._width}"
-        f.module.declarations[f"declare {vector} {builtin}({vector})"] = None
-        f.module.declarations[
+        f.module.declarations[f"libm_{name}"] = (
+            f"declare {vector} {builtin}({vector})\n"
             f"define internal {vector} @libm_{name}({vector} %x) noinline cold nounwind {{\n"
             f"%y = call {vector} {builtin}({vector} %x)\nret {vector} %y\n}}"
-        ] = None
+        )
         is_large = self.compare("ogt", self.builtin("fabs", x), _LARGEST_ANGLE[self._width])
         bits = f.pure(f"bitcast {f.target.vector('bool')} {is_large} to i{lanes}")
         has_large, before = f.pure(f"icmp ne i{lanes} {bits}, 0"), f.block
