@@ -51,6 +51,7 @@ class _Peer(NamedTuple):
 
 _PEERS = {"PyTorch": _Peer("pytorch"), "JAX": _Peer("jax")}
 _ON_CPU = {"scikit-learn": _Peer("scikit_learn", learner=None)} | _PEERS
+_MIXED_ON_CPU = {"PyTorch": _PEERS["PyTorch"]}
 _ON_GPU = _PEERS | {"PyTorch graphs": _Peer("pytorch", "GraphedLearner", (("graphs", True),))}
 
 
@@ -60,7 +61,8 @@ def time_training(
     """Whole runs from scratch, on data that is on the device already."""
     X, y = work.data()
     mixing = {} if precision == "full" else {"precision": precision}
-    for library, peer in {OURS: None, **(_ON_CPU if device == "cpu" else _ON_GPU)}.items():
+    on_cpu = _MIXED_ON_CPU if mixing else _ON_CPU
+    for library, peer in {OURS: None, **(on_cpu if device == "cpu" else _ON_GPU)}.items():
         figure = Figure(name, "train", device, library, precision)
         try:
             trainer = peer.load("trainer") if peer else _our_trainer

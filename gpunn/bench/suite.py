@@ -13,6 +13,7 @@ from gpunn.bench.contests import OURS, Figure, lead, time_loop, time_training
 from gpunn.bench.loops import LOOPS
 from gpunn.bench.self_check import Check, self_check
 from gpunn.bench.workloads import WORKLOADS
+from gpunn.engines.cpu import jit
 from gpunn.errors import GpunnWarning
 
 # A GPU takes `wide`'s few steps in less time than the host takes to draw the first weights.
@@ -65,6 +66,8 @@ class Suite:
 def _contests(device: str) -> Iterator[Iterator[Figure]]:
     for name, work in WORKLOADS.items():
         yield time_training(name, work, device)
+        if name == "wide" and device == "cpu" and jit.host().has_bfloat16:
+            yield time_training(name, work, device, "mixed")
     for name, work in GPU_WORKLOADS.items() if device != "cpu" else ():
         yield time_training(name, work, device)
         if require(device).has_tf32:

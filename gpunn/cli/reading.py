@@ -8,10 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from gpunn.cli.files.request import FileTable, Format, Wanted
-from gpunn.cli.files.table import read_file
 from gpunn.cli.terminal import say
 from gpunn.errors import InputError
 from gpunn.tables.columns import Column
@@ -82,6 +80,8 @@ def with_spellings(
 
 def as_groups(table: FileTable) -> Any:
     """The one column that was kept as text."""
+    import pandas as pd
+
     ((name, cells),) = table.kept.items()
     groups = pd.Series(cells, table.X.index, name=name).str.strip()
     for row in np.flatnonzero(groups.map(fold).isin(MISSING)).tolist():
@@ -111,6 +111,8 @@ def describe_columns(encoding: Encoding, targets: Targets) -> None:
 
 
 def _read(path: Path, wanted: Wanted, given: Format) -> FileTable:
+    from gpunn.cli.files.table import read_file  # not before, since pandas would delay --help
+
     table = read_file(path, wanted, given)
     say(f"Read {len(table.X):,} rows from {path.name} ({'; '.join(table.notes)})")
     return table
@@ -149,6 +151,8 @@ def _describe_unseen(X: Any, inputs: dict[str, Column]) -> None:
 
 def _as_classes(y: Any, classes: Any) -> Any:
     """Labels are matched to the model's classes as any category is to its levels."""
+    import pandas as pd
+
     cells = y.iloc[:, 0]
     codes = Column("category", [name_of(label) for label in classes]).codes(cells)
     for row in np.flatnonzero((codes < 0) & cells.notna().to_numpy()).tolist():

@@ -15,9 +15,8 @@ PRECISIONS = ("full", "mixed")
 _COMPILE_SECONDS = 0.25
 _GPU_START_SECONDS = 3.0  # importing CuPy, starting CUDA and compiling
 _GPU_FLOPS = 3e12  # a second, in float32 on a small card
-# How often Python looks up, for Ctrl-C, progress and divergence. Estimates are for slow hardware,
-# and a compiled call costs 0.3 ms, so those are longer.
-_CALL_SECONDS = {"eager": 0.05, "compiled": 0.2}
+_CALL_SECONDS = 0.05  # Python looks up this often, for Ctrl-C, progress and divergence
+_LONGER_IF_COMPILED = 4  # the estimate is for slow hardware, and a call costs 0.3 ms
 
 
 @dataclass(frozen=True)
@@ -65,7 +64,8 @@ class Cost:
     def steps_per_call(self, engine: str, device: Device, steps_per_epoch: int) -> int:
         # With one step in an epoch, all of a call's steps share one order.
         limit = 2**24 // (self.members * (self.batch if steps_per_epoch > 1 else 8))
-        return max(1, min(int(_CALL_SECONDS[engine] / self.seconds(engine, device)), limit))
+        seconds = _CALL_SECONDS * (_LONGER_IF_COMPILED if engine == "compiled" else 1)
+        return max(1, min(int(seconds / self.seconds(engine, device)), limit))
 
     def require_memory(self, itemsize: int, device: Device, sharers: int = 1) -> None:
         """`sharers` processes need as much of this machine's."""

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from gpunn import storage
-from gpunn.backend.arrays import is_sparse, like
+from gpunn.backend.arrays import like
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
 from gpunn.backend.selection import select
-from gpunn.engines.forward import FEW_ROWS, Outputs, choose_forward
+from gpunn.engines.forward import KeptForwards
 from gpunn.errors import InputError
 from gpunn.files import write_atomically
 from gpunn.forking import cached_property
@@ -38,7 +38,7 @@ from gpunn.network.network import Network, own_parts
 from gpunn.nn.records import require_same_layers
 from gpunn.tables.intake import Table, is_float64
 from gpunn.tables.raw_targets import RawTargets
-from gpunn.tables.record import read_record
+from gpunn.tables.records import read_records
 from gpunn.tables.tasks import Task
 
 
@@ -203,7 +203,7 @@ class Model:
 
         # Read once, since it is needed twice and may be a stream.
         encoding, others = self.fitted.encoding, targets.names or ()
-        rows = X if read_record(encoding, X) else encoding.select(X, others=others)
+        rows = X if read_records(encoding, X) else encoding.select(X, others=others)
         centre, reach = self._map(rows, centre_and_reach).swapaxes(0, 1)
         if intervals.explained.any():
             blind = intervals.blind_reach(blanks(encoding, rows), coverage)
@@ -320,32 +320,22 @@ class Model:
     def _map(self, X: Any, finish: Finish, *, proba: bool = False) -> Array:
         needs_digits = proba or self.task == "regression"
         fitted, device = self.fitted, self._device
-        if device == CPU and (record := read_record(fitted.encoding, X)):
-            fitted = fitted.in_float64 if needs_digits and record.is_float64 else fitted
+        if device == CPU and (records := read_records(fitted.encoding, X)):
+            fitted = fitted.in_float64 if needs_digits and records.is_float64 else fitted
             with np.errstate(all="ignore"):
-                x = fitted.encoding.assemble(record.numbers, record.codes)
-                return finish(x, fitted.row_forward(x))
+                x = fitted.encoding.assemble(records.numbers, records.codes)
+                return finish(x, self._forwards.of(fitted.parameters, x.shape)(x))
         table = fitted.select(X, device)
         if needs_digits and is_float64(table):
             fitted = fitted.in_float64
-        is_one_row = table.shape[0] == 1 and not is_sparse(table)
         job = fitted.network, fitted.parameters, fitted.encoding, table, device, finish
         with self._working_on(table):
-            if device != CPU:
-                return map_outputs(*job, self._kept_forward(fitted, table.shape[0]))
-            return map_outputs(*job, fitted.row_forward if is_one_row else None)
-
-    def _kept_forward(self, fitted: Fitted, rows: int) -> Outputs:
-        """It holds the weights on the device, for as long as this model lives."""
-        key = fitted.encoding.dtype, rows <= FEW_ROWS
-        if key not in self._forwards:
-            job = fitted.network.outputs, fitted.parameters, (rows, fitted.encoding.width)
-            self._forwards[key] = choose_forward(*job, self._device)
-        return self._forwards[key]
+            return map_outputs(*job, self._forwards)
 
     @cached_property
-    def _forwards(self) -> dict[tuple[str, bool], Outputs]:
-        return {}
+    def _forwards(self) -> KeptForwards:
+        was_compiled = self.engine == "compiled"
+        return KeptForwards(self.fitted.network.outputs, self._device, was_compiled=was_compiled)
 
     def _in_float64(self) -> "Model":
         model = Model(self.fitted.in_float64, self._device)

@@ -3,8 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from gpunn.backend.device import CPU, Device, Host
-from gpunn.engines.forward import Outputs, compiled_forward, eager_forward
+from gpunn.backend.device import Device, Host
 from gpunn.forking import cached_property
 from gpunn.model.intervals import Intervals
 from gpunn.network.losses import Loss
@@ -37,7 +36,7 @@ class Fitted:
     trials: list[dict[str, Any]] | None = None  # of the search that found it
     intervals: Intervals | None = None  # if it predicts numbers, and had rows held out
 
-    @property
+    @cached_property
     def parameters(self) -> list[dict[str, Host]]:
         """Each member's."""
         return [member.parameters for member in self.members]
@@ -47,14 +46,6 @@ class Fitted:
         table = self.encoding.select(X, others=self.targets.names or (), device=device)
         self.encoding.warn_of_unseen(table)
         return table
-
-    @cached_property
-    def row_forward(self) -> Outputs:
-        """For one row on the CPU. It is kept, since a service will ask again."""
-        members = self.parameters
-        if len(members) == 1:
-            return eager_forward(self.network.outputs, members, CPU)
-        return compiled_forward(self.network.outputs, members, (1, self.encoding.width))
 
     @cached_property
     def in_float64(self) -> "Fitted":

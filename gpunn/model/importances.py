@@ -1,16 +1,15 @@
 """How much the loss rises when one raw column's cells are dealt to the wrong rows."""
 
 import warnings
-from collections.abc import Callable, Iterator
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
-from gpunn.engines.forward import choose_forward, eager_forward
 from gpunn.errors import GpunnWarning, InputError
 from gpunn.model.fitted import Fitted
+from gpunn.model.permuting import SparsePermuter, dense_permuter
 from gpunn.model.prediction import CHUNK_CELLS
 from gpunn.network.links import pooled_output
 from gpunn.network.losses import BY_LINK, SkippingGaps
@@ -20,9 +19,6 @@ from gpunn.tables.raw_targets import RawTargets
 
 _ENOUGH_ROWS, _MOST_REPEATS = 10_000, 10  # fewer rows are permuted several times
 _FEWEST_IN_A_BLOCK = 64
-_SPARSE_ROWS = 2**14  # changed rows that are predicted at a time
-
-Losses = Callable[[Any, Host], Host]  # of each row, from its inputs and its targets
 
 
 @np.errstate(all="ignore")
@@ -50,40 +46,25 @@ def importances(
     blocks = -(-len(rows) // max(_FEWEST_IN_A_BLOCK, CHUNK_CELLS // cells))
     repeats = min(_MOST_REPEATS, -(-_ENOUGH_ROWS // len(rows)))
     work = len(rows) * repeats * len(encoding.columns)
-    losses_of = _row_losses(fitted, CPU if is_sparse else device, None if is_sparse else work)
+    permuter = SparsePermuter(fitted) if is_sparse else dense_permuter(fitted, device, work)
     rng, rises = np.random.default_rng(seed), np.zeros(len(encoding.columns))
     for block in map(np.sort, np.array_split(rng.permutation(rows), blocks)):
         with device_of(table).current():
             x = encoding.sparse_rows(table, block) if is_sparse else encoding.rows(table, block)
         x, truth, own = x if is_sparse else to_host(x), targets[block], weight[block]
-        before = losses_of(x, truth)
-        for _ in range(repeats):
-            permuting = _permuted_sparse if is_sparse else _permuted
-            for changed, places, columns in permuting(
-                x, _derangement(len(block), rng), encoding.sources
-            ):
-                rise = own[places] * (losses_of(changed, truth[places]) - before[places])
-                np.add.at(rises, np.broadcast_to(columns, rise.shape), rise)
+        before = _losses(fitted, permuter.outputs(x), truth)
+        donors = [_derangement(len(block), rng) for _ in range(repeats)]
+        for outputs, places, columns in permuter.permuted(x, donors):
+            rise = own[places] * (_losses(fitted, outputs, truth[places]) - before[places])
+            np.add.at(rises, np.broadcast_to(columns, rise.shape), rise)
     return np.asarray(rises / (repeats * weight.sum()))
 
 
-def _row_losses(fitted: Fitted, device: Device, rows: int | None) -> Losses:
-    """Of all members together, for about so many dense rows in all, or for sparse ones."""
-    outputs, members = fitted.network.outputs, fitted.parameters
+def _losses(fitted: Fitted, outputs: Host, y: Host) -> Host:
+    """Each row's, of all members together."""
     loss = SkippingGaps(fitted.loss or BY_LINK[fitted.link])
-    with device.current():
-        if rows is None:
-            forward = eager_forward(outputs, members, CPU)
-        else:
-            forward = choose_forward(outputs, members, (rows, fitted.encoding.width), device)
-
-    def losses(x: Any, y: Host) -> Host:
-        with device.current():
-            each = to_host(forward(x if rows is None else device.put(x)))
-        z = pooled_output(each.astype(np.float64), fitted.link, CPU.xp)
-        return np.asarray(loss.value(z, as_targets(y, z, CPU.xp), CPU.xp)[:, 0])
-
-    return losses
+    z = pooled_output(outputs.astype(np.float64), fitted.link, CPU.xp)
+    return np.asarray(loss.value(z, as_targets(y, z, CPU.xp), CPU.xp)[:, 0])
 
 
 def _derangement(rows: int, rng: np.random.Generator) -> Host:
@@ -91,28 +72,3 @@ def _derangement(rows: int, rng: np.random.Generator) -> Host:
     ring, donors = rng.permutation(rows), np.empty(rows, np.intp)
     donors[ring] = np.roll(ring, 1)
     return donors
-
-
-def _permuted(x: Host, donors: Host, sources: Host) -> Iterator[tuple[Any, Host, Any]]:
-    """Changed rows, their places in `x`, and the column that was changed in them."""
-    for column in np.unique(sources):
-        inputs = np.flatnonzero(sources == column)
-        cells = x[np.ix_(donors, inputs)]
-        places = np.flatnonzero((cells != x[:, inputs]).any(axis=1))
-        if len(places):
-            changed = x[places]
-            changed[:, inputs] = cells[places]
-            yield changed, places, column
-
-
-def _permuted_sparse(x: Any, donors: Host, sources: Host) -> Iterator[tuple[Any, Host, Any]]:
-    """A column changes in only a few rows, so many columns go together."""
-    from scipy.sparse import csr_array
-
-    change = (x[donors] - x).tocoo()
-    pairs = np.stack([change.row, sources[change.col]])
-    (places, columns), pair = np.unique(pairs, axis=1, return_inverse=True)
-    changes = csr_array((change.data, (pair.ravel(), change.col)), (len(places), x.shape[1]))
-    for start in range(0, len(places), _SPARSE_ROWS):
-        part = slice(start, start + _SPARSE_ROWS)
-        yield x[places[part]] + changes[part], places[part], columns[part]

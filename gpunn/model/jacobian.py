@@ -19,26 +19,44 @@ def jacobian(fitted: Fitted, table: Table) -> Host:
 
     def of_chunk(part: slice) -> Host:
         x, d_x = to_host(encoding.rows(table, part)), encoding.slopes(table, part)
-        each = (_of_member(fitted, parameters, x, d_x) for parameters in fitted.parameters)
-        predicted, slopes = (np.mean(own, axis=0) for own in zip(*each))
+        predicted, slopes = _of_member(fitted, fitted.parameters[0], x, d_x)
+        for parameters in fitted.parameters[1:]:
+            own = _of_member(fitted, parameters, x, d_x)
+            predicted, slopes = predicted + own[0], slopes + own[1]
+        predicted, slopes = predicted / len(fitted.members), slopes / len(fitted.members)
         return _in_units(slopes, predicted, targets) if targets.task == "regression" else slopes
 
-    cells = (encoding.width + len(fitted.members) * len(encoding.columns)) * targets.outputs
+    cells = 4 * len(encoding.columns) * targets.outputs
     return np.asarray(map_chunks(of_chunk, table.shape[0], cells + 4 * sum(fitted.network.sizes)))
 
 
 def _of_member(fitted: Fitted, parameters: Arrays, x: Host, d_x: Host) -> tuple[Host, Host]:
     """Its prediction and slopes. `d_x` has each input's slope by its source column."""
     network, ending = fitted.network, (fitted.link, fitted.targets.task, CPU.xp)
-    z, saved = network.layers.forward(parameters, x, CPU.xp)
-    each_output = (np.broadcast_to(unit, z.shape) for unit in np.eye(z.shape[1]))
-    slopes = [network.layers.backward(parameters, saved, d_z, CPU.xp)[0] for d_z in each_output]
-    by_input = np.stack(slopes, axis=2) * d_x[:, :, None]
+    z = network.outputs(parameters, x, CPU.xp)
     rows, columns = len(x), len(fitted.encoding.columns)
-    d_z = np.zeros((columns, *z.shape))
-    np.add.at(d_z, fitted.encoding.sources, by_input.swapaxes(0, 1))
-    d_p = prediction_slopes(np.tile(z, (columns, 1)), d_z.reshape(-1, z.shape[1]), *ending)
+    weight = parameters[network.leaves[-1].name_of("weight")]
+    if weight.shape[1] <= weight.shape[0]:
+        d_z = _by_column(fitted, parameters, x, d_x, weight.T)
+    else:  # a pass for each of the last layer's inputs makes fewer than one for each output
+        d_z = _by_column(fitted, parameters, x, d_x, np.eye(len(weight))) @ weight
+    d_p = prediction_slopes(np.tile(z, (columns, 1)), d_z, *ending)
     return predictions(z, *ending), d_p.reshape(columns, rows, d_p.shape[1]).transpose(1, 2, 0)
+
+
+def _by_column(fitted: Fitted, parameters: Arrays, x: Host, d_x: Host, seeds: Host) -> Host:
+    """(columns * rows, seeds): the slope of each seed's product with the last layer's input."""
+    hidden, sources = fitted.network.layers[:-1], fitted.encoding.sources
+    last_input, saved = hidden.forward(parameters, x, CPU.xp)
+    order = np.argsort(sources, kind="stable")
+    used, starts = np.unique(sources[order], return_index=True)
+    slopes = np.zeros((len(seeds), len(fitted.encoding.columns), len(x)))
+    for seed, own in zip(seeds, slopes):
+        d_input, _ = hidden.backward(
+            parameters, saved, np.broadcast_to(seed, last_input.shape), CPU.xp
+        )
+        own[used] = np.add.reduceat((d_input * d_x).T[order], starts)
+    return slopes.reshape(len(seeds), -1).T
 
 
 def _in_units(slopes: Host, predicted: Host, targets: Targets) -> Host:

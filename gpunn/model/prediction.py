@@ -6,12 +6,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
-from gpunn.engines.forward import Outputs, choose_forward, eager_forward
+from gpunn.engines.forward import KeptForwards, choose_forward, eager_forward
 from gpunn.interface import Array
 from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import Table
-from gpunn.tables.record import read_record
+from gpunn.tables.records import read_records
 
 CHUNK_CELLS = 2**21
 # From some rows' inputs and their raw outputs, (members, rows, outputs), to a result for each row.
@@ -26,14 +26,17 @@ def map_outputs(
     table: Table,
     device: Device,
     finish: Finish,
-    forward: Outputs | None = None,
+    kept: KeptForwards | None = None,
 ) -> Array:
     """Join what `finish` makes of each chunk of rows."""
     rows, home = table.shape[0], device_of(table)
     is_sparse = device == CPU and encoding.keeps_sparse(table)
     if is_sparse:
         forward = eager_forward(network.outputs, members, CPU)
-    forward = forward or choose_forward(network.outputs, members, (rows, encoding.width), device)
+    elif kept:
+        forward = kept.of(members, (rows, encoding.width))
+    else:
+        forward = choose_forward(network.outputs, members, (rows, encoding.width), device)
     cells = max(1 if is_sparse else encoding.width, network.width * len(members))
 
     def of_chunk(part: slice) -> Array:
@@ -62,9 +65,9 @@ def map_chunks(of_chunk: Callable[[slice], Array], rows: int, cells: int) -> Arr
 
 
 def blanks(encoding: Encoding, rows: Any) -> Host:
-    """Whether each cell, of a record or a selected table, is missing or of an unseen level."""
-    if record := read_record(encoding, rows):
-        return encoding.blanks(record.numbers, record.codes)
+    """Whether each cell, of a few records or a selected table, is missing or of an unseen level."""
+    if records := read_records(encoding, rows):
+        return encoding.blanks(records.numbers, records.codes)
 
     def of_chunk(part: slice) -> Host:
         return encoding.blanks(*encoding.parsed(rows, part))

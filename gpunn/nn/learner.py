@@ -50,7 +50,7 @@ class Learner:
         fallback: Warn and use the CPU if that device cannot be used.
         engine: "auto" compiles if it can. Or "compiled", or "eager".
         threads: The most CPU threads to use.
-        precision: "full", or "mixed" to let large products on a GPU round their inputs to TF32.
+        precision: "full", or "mixed" to let large products round their inputs to bfloat16 or TF32.
     """
 
     # With no other attributes, setting one such as clip_norm is an error, and not ignored.

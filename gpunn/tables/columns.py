@@ -18,7 +18,7 @@ from gpunn.tables.anonymity import LEAST_COUNT
 from gpunn.tables.spelling import Kind, Place, Spelling, fold
 from gpunn.tables.text import TextColumn, guess_kind
 
-_GUESS_ROWS = 5000
+_GUESS_ROWS, _FIRST_ROWS = 5000, 20
 _YEAR = 365.2425 * 86_400
 
 
@@ -171,10 +171,21 @@ class Column:
                 f"Column {series.name!r} holds long ids as floats, which have lost their last "
                 "digits. Pass them as integers or text; one row, as a frame or a dict."
             )
-        is_exact = self.is_declared and series.dtype.name == "category"
+        is_exact = self.is_exact_for(series.dtype)
         known = [self.code(name, is_exact) for name in levels.names_of(values)]
         result: Host = np.array([*known, -1])[codes]
         return result
+
+    def knows_any(self, series: Any) -> bool:
+        """Whether some cell is one of the levels. The first nearly always is."""
+        first = series.array[0]
+        if isinstance(first, str) and self.code(first, self.is_exact_for(series.dtype)) >= 0:
+            return True
+        return any((self.codes(part) >= 0).any() for part in (series.iloc[:_FIRST_ROWS], series))
+
+    def is_exact_for(self, dtype: Any) -> bool:
+        """Whether cells of this dtype, or of None, must be spelled just as a level is."""
+        return self.is_declared and dtype is not None and dtype.name == "category"
 
     def code(self, name: str, is_exact: bool) -> int:
         """Unless `is_exact`, case and spacing may differ. A date matches however it is written."""

@@ -29,7 +29,7 @@ from gpunn.tables.spelling import MISSING, fold
 from gpunn.tables.statistics import Statistic
 
 _CHUNK_CELLS = 2**18
-_MANY_ROWS = 20  # enough for some known level to turn up, if the column is the same
+MANY_ROWS = 20  # enough for some known level to turn up, if the column is the same
 
 CellPlace = Callable[[int, int], str]
 
@@ -143,13 +143,10 @@ class Encoding:
 
     def warn_of_unseen(self, table: Table) -> None:
         """A column of many rows with no known level has probably changed its meaning."""
-        if not is_frame(table) or len(table) < _MANY_ROWS:
+        if not is_frame(table) or len(table) < MANY_ROWS:
             return
-        for index, column in enumerate(self.columns):
-            if not column.levels:
-                continue
-            cells = table.iloc[:, index]
-            if any((column.codes(part) >= 0).any() for part in (cells.iloc[:_MANY_ROWS], cells)):
+        for index, (column, (_, cells)) in enumerate(zip(self.columns, table.items())):
+            if not column.levels or column.knows_any(cells):
                 continue
             if unseen := [v for v in cells.dropna().unique() if fold(str(v)) not in MISSING]:
                 message = (
@@ -170,8 +167,9 @@ class Encoding:
         part = take_rows(table, rows)
         numbers = self._numbers(part, _locator(table, rows), allow_missing=True)
         codes = np.empty((len(part), len(self._one_hot.columns)), np.int32)
+        series = [cells for _, cells in part.items()] if codes.shape[1] else []
         for index, own in zip(self._one_hot.columns, codes.T):
-            own[:] = self.columns[index].codes(part.iloc[:, index])
+            own[:] = self.columns[index].codes(series[index])
         return numbers, codes
 
     def assemble(self, numbers: Array, codes: Host, rows: Host | slice = slice(None)) -> Array:
@@ -344,8 +342,9 @@ class Encoding:
             raise InputError(f"At {locate(row, column)}: {problem}")
 
     def _frame_numbers(self, frame: Table, sources: list[int], locate: CellPlace) -> Host:
+        series = [cells for _, cells in frame.items()]  # several times as fast as iloc
         values = [
-            self.columns[index].numbers(frame.iloc[:, index], partial(_in_column, locate, index))
+            self.columns[index].numbers(series[index], partial(_in_column, locate, index))
             for index in sources
         ]
         return self.cycles.appended(np.stack(values).T) if values else np.empty((len(frame), 0))

@@ -162,7 +162,8 @@ class Config:
     seed: int = _option("Decides everything random.", whole(0), int, default=0)
     dtype: str = _option("float32, the default, or float64.", checks.float_type, str)
     precision: str = _option(
-        "full, or mixed to let large products on a GPU round their inputs to TF32, for speed.",
+        "full, or mixed to let large products round their inputs, for speed: to bfloat16 on a CPU "
+        "that has it, or to TF32 on a GPU.",
         one_of(PRECISIONS),
         str,
         "local",

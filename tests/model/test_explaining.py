@@ -10,6 +10,9 @@ import scipy.sparse
 from sklearn.metrics import log_loss
 
 import gpunn
+from gpunn import nn
+from gpunn.backend.device import CPU
+from gpunn.model.permuting import FirstLayerPermuter, Permuter, dense_permuter
 from tests.helpers import Snake, blobs, curve
 from tests.model.tables import QUICK, TASKS, mixed
 
@@ -53,6 +56,16 @@ def test_the_jacobian_of_an_array(options):
     expected = [(model.predict(rows + h) - model.predict(rows - h)) / 2e-7 for h in nudges]
     np.testing.assert_allclose(model.jacobian(rows)[:, 0], np.transpose(expected), atol=1e-6)
     assert model.jacobian(rows[:0]).shape == (0, 1, 4)
+
+
+@pytest.mark.parametrize("hidden", [(), (9, 3)])
+def test_the_jacobian_of_more_outputs_than_the_last_layer_has_inputs(hidden):
+    X, rows = curve()[0], curve(9, seed=1)[0]
+    y = np.sin(X @ np.random.default_rng(0).normal(size=(4, 11)))
+    model = gpunn.train(X, y, recipe="plain", hidden=hidden, members=2, epochs=5)
+    nudges = 1e-7 * np.eye(4)
+    expected = [(model.predict(rows + h) - model.predict(rows - h)) / 2e-7 for h in nudges]
+    np.testing.assert_allclose(model.jacobian(rows), np.moveaxis(expected, 0, 2), atol=1e-6)
 
 
 def test_on_a_kink_the_slope_is_the_mean_of_both_sides():
@@ -101,9 +114,20 @@ def test_importances_put_signal_far_above_noise(target, tmp_path):
     assert rises.filter(like="signal").min() > 20 * rises.filter(like="noise").abs().max()
 
 
-def test_an_importance_is_the_weighted_rise_in_the_ensembles_loss():
+@pytest.mark.parametrize(
+    ("first", "permuter"),
+    [
+        (nn.Dense(3), FirstLayerPermuter),
+        (nn.Dense(3, bias=False), FirstLayerPermuter),
+        (nn.Dense(40), Permuter),
+        (nn.LayerNorm(), Permuter),
+    ],
+)
+def test_an_importance_is_the_weighted_rise_in_the_ensembles_loss(first, permuter):
     X, y = blobs(2)
-    model = gpunn.train(*blobs(), members=3, **QUICK)
+    layers = [first, nn.Activation("tanh")]
+    model = gpunn.train(*blobs(), recipe="tabular", layers=layers, members=3, epochs=9)
+    assert type(dense_permuter(model.fitted, CPU, 1)) is permuter
 
     def loss(rows):
         return log_loss(y, model.predict_proba(rows), sample_weight=[1, 3], labels=[0, 1, 2])

@@ -194,8 +194,9 @@ def test_compiled_code_is_freed_safely_from_a_reference_cycle():
 import gc
 from gpunn.engines.cpu import jit
 gc.disable()
+code = jit.object_file("define void @f() {\\n ret void\\n}", jit.host())
 for _ in range(20):
-    cycle = [jit.Library("define void @f() {\\n ret void\\n}", jit.host(), {})]
+    cycle = [jit.Library([code], jit.host())]
     cycle.append(cycle)
     function = cycle[0].function("f", 0)
 del cycle

@@ -33,6 +33,11 @@ def job(seed):
     return flat(gpunn.train(*blobs(1000), recipe="plain", seed=seed, **options))
 
 
+def test_the_command_shows_its_help_without_pandas():
+    process = python("import sys, gpunn.cli; print('pandas' in sys.modules)")
+    assert process.communicate()[0] == "False\n"
+
+
 def test_a_small_job_imports_nothing_heavy():
     process = python("""
 import sys, gpunn
@@ -102,19 +107,20 @@ def test_a_child_forked_while_another_thread_holds_a_lock_can_predict():
 import os, signal, threading, time, gpunn
 from gpunn.backend import blas
 from gpunn.engines.cpu import jit
-from gpunn.model import fitted
+from gpunn.engines import forward
 from tests.helpers import curve
-first, second = (gpunn.train(*curve(), recipe="linear", epochs=1) for _ in range(2))
+options = {"recipe": "tabular", "epochs": 1, "engine": "compiled"}
+first, second = (gpunn.train(*curve(), **options) for _ in range(2))
 def slowly(*_):
     with blas.blas_threads(1):
         with jit._llvm().ffi.lib._lock:
             has_locks.set()
             time.sleep(0.3)
     time.sleep(60)
-has_locks, usual, fitted.compiled_forward = threading.Event(), fitted.compiled_forward, slowly
-threading.Thread(target=lambda: first.fitted.row_forward, daemon=True).start()
+has_locks, usual, forward.compiled_forward = threading.Event(), forward.compiled_forward, slowly
+threading.Thread(target=lambda: first.predict(curve(1)[0]), daemon=True).start()
 has_locks.wait()
-fitted.compiled_forward = usual
+forward.compiled_forward = usual
 if not (child := os.fork()):
     signal.alarm(20)
     second.predict(curve(1)[0])

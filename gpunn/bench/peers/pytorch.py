@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,6 +28,9 @@ def trainer(
     is_classic = work.recipe == "classic"
     inputs, labels = torch.as_tensor(X, device=device), torch.as_tensor(y, device=device)
     one_hot = functional.one_hot(labels).float()
+    rounding: Callable[[], Any] = contextlib.nullcontext
+    if (device, precision) == ("cpu", "mixed"):
+        rounding = functools.partial(torch.autocast, "cpu", torch.bfloat16)
 
     @_working_on(device, precision)
     def fit() -> Callable[[], Host]:
@@ -46,7 +50,9 @@ def trainer(
             if is_classic:
                 loss = functional.mse_loss(net(inputs), one_hot, reduction="sum") / 2
             else:
-                loss = functional.cross_entropy(net(inputs.index_select(0, *rows)), labels[rows])
+                with rounding():
+                    outputs = net(inputs.index_select(0, *rows))
+                    loss = functional.cross_entropy(outputs, labels[rows])
             loss.backward()
             optimizer.step()
 

@@ -11,12 +11,13 @@ from gpunn.engines.cpu.caller import KernelCaller
 from gpunn.engines.cpu.engine import host_target
 from gpunn.engines.cpu.layout import CACHE_LINE, aligned_zeros
 from gpunn.engines.cpu.runtime import TASK, copy_row, flushing_denormals, write_worker
+from gpunn.engines.forward import tile_for
 from gpunn.engines.threads import ThreadPool, default_threads
 from gpunn.engines.trace.capture import ForwardTrace, trace_forward
 from gpunn.engines.trace.fusion import Kernel, fuse
 from gpunn.interface import Forward
 
-_TILE_ROWS = 120  # a multiple of every tile height that products prefer
+_THREAD_WORK = 2**25  # multiply-adds; with fewer, starting a thread does not repay
 
 
 class ForwardCall(NamedTuple):
@@ -111,18 +112,16 @@ compile_forward = functools.lru_cache(maxsize=32)(ForwardProgram)
 
 
 class CompiledForward:
-    """Call it with C-ordered rows, for (members, rows, outputs). One made for a single row may be
-    called from any number of threads."""
+    """Call it with C-ordered rows, for (members, rows, outputs), from any number of threads."""
 
     def __init__(
         self, forward: Forward, members: list[dict[str, Host]], shape: tuple[int, int]
     ) -> None:
         self._dtype = dtype = next(iter(members[0].values())).dtype
-        trace = trace_forward(
-            forward, members[0], (1 if shape[0] == 1 else _TILE_ROWS, shape[1]), dtype
-        )
+        self._tile, self._threads = tile_for(shape[0]), default_threads()
+        self._row_work = len(members) * sum(array.size for array in members[0].values())
+        trace = trace_forward(forward, members[0], (self._tile, shape[1]), dtype)
         self._program = program = compile_forward(trace, host_target(dtype.itemsize))
-        self._pool = ThreadPool(default_threads()) if shape[0] > 1 else None
         self._shared = aligned_zeros(len(members), program.caller.shared.size, dtype)
         self._address = self._shared.ctypes.data
         for memory, parameters in zip(self._shared, members):
@@ -131,11 +130,12 @@ class CompiledForward:
 
     def __call__(self, x: Host) -> Host:
         result = np.empty((len(self._shared), len(x), self._program.outputs), self._dtype)
-        if self._pool is None:
+        threads = min(self._threads, len(x) * self._row_work // _THREAD_WORK)
+        if threads < 2:
             self._run(x, result, len(x))
             return result
-        share = max(1, -(-len(x) // (_TILE_ROWS * self._pool.threads))) * _TILE_ROWS
-        self._pool.run(
+        share = -(-len(x) // (self._tile * threads)) * self._tile
+        ThreadPool(threads).run(
             [
                 functools.partial(self._run, x[first : first + share], result[:, first:], len(x))
                 for first in range(0, len(x), share)

@@ -18,6 +18,7 @@ from gpunn.engines.cpu.forward import ForwardCall, compile_forward
 from gpunn.engines.cpu.gather import Call
 from gpunn.engines.cpu.layout import Layout, aligned_zeros
 from gpunn.engines.cpu.team import Team
+from gpunn.engines.forward import tile_for
 from gpunn.engines.stepper import FixedCode, capacity_for
 from gpunn.engines.threads import default_threads
 from gpunn.engines.trace.capture import trace_forward, trace_step
@@ -25,8 +26,7 @@ from gpunn.engines.trace.ir import Graph, product_sizes
 from gpunn.interface import Array, Forward
 
 _THREAD_WORK = 2**20  # multiply-adds; with fewer, waking a thread does not repay
-_TILES = {4: 1, 256: 32}  # for up to so many rows, how many to take at a time
-_LARGE_TILE, _STAGED_BYTES = 120, 2**22
+_STAGED_BYTES = 2**22
 
 
 class _Batch:
@@ -154,7 +154,7 @@ class CpuStepper:
 
     def _map_anew(self, function: Forward, x: Array) -> Array:
         rows = x.shape[0]
-        tile = next((tile for most, tile in _TILES.items() if rows <= most), _LARGE_TILE)
+        tile = tile_for(rows)
         if (function, tile) not in self._mappers:
             self._code.before_map(function, x.shape[1])
             mapper = _Mapper(function, self._job, tile, x.shape[1], self._threads)

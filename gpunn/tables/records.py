@@ -1,4 +1,4 @@
-"""One row, read with no frame, since a web service asks for little else.
+"""A few rows, read cell by cell. A web service asks for little else, and pandas is slow to start.
 
 This knows only plain cells under the very names that training saw. All else, and every fault, is
 left to the way that whole tables take.
@@ -7,64 +7,73 @@ left to the way that whole tables take.
 import datetime
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpunn.backend.device import Host, is_instance
 from gpunn.tables.columns import Column
-from gpunn.tables.encoding import Encoding
+from gpunn.tables.encoding import MANY_ROWS, Encoding
 from gpunn.tables.frames import column_labels, is_frame
 from gpunn.tables.levels import name_of
 from gpunn.tables.numerals import LARGEST_EXACT
 
 _FLOAT64 = {float, np.float64}
-_NUMBERS = _FLOAT64 | {int, bool, np.bool_, np.float32, np.int8, np.int16, np.int32, np.int64}
+_BOOLEANS = {bool, np.bool_}
+_NUMBERS = _FLOAT64 | _BOOLEANS | {int, np.float32, np.int8, np.int16, np.int32, np.int64}
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d:\d\d(\.\d{1,6})?(Z|[+-]\d\d:\d\d)?)?")
 _START = datetime.datetime(1970, 1, 1, tzinfo=datetime.UTC)
 
 
-class Record(NamedTuple):
-    numbers: Host  # (1, columns), as `Encoding.assemble` takes these two
+class Records(NamedTuple):
+    numbers: Host  # (rows, columns), as `Encoding.assemble` takes these two
     codes: Host
-    is_float64: bool  # as the same row would be in a frame
+    is_float64: bool  # as the same rows would be in a frame
 
 
-def read_record(encoding: Encoding, X: Any) -> Record | None:
+def read_records(encoding: Encoding, X: Any) -> Records | None:
     if encoding.id_levels or not (encoding.names and encoding.scaling):
         return None
-    if (named := _by_name(X)) is None:
+    rows, dtypes = _by_name(X)
+    if not rows:
         return None
-    (cells, dtypes), numbers, codes, is_float64 = named, [], [], False
+    numbers, codes, is_float64 = [], [], False
     try:
         for name, column in zip(encoding.names, encoding.columns):
-            cell, dtype = cells[name], dtypes.get(name)
-            is_float64 |= _makes_float64(column, cell, dtype)
-            if column.kind != "category":
-                numbers.append(_number(column, cell, dtype))
-            elif column.levels:
-                codes.append(_code(column, cell, dtype))
-            elif np.ndim(cell):
-                return None
+            dtype, cells = dtypes.get(name), [row[name] for row in rows]
+            if len(cells) > 1 and len({type(cell) in _BOOLEANS for cell in cells}) > 1:
+                return None  # among numbers, True may be a mistake
+            for cell in cells:
+                is_float64 = is_float64 or _makes_float64(column, cell, dtype)
+                if column.kind != "category":
+                    numbers.append(_number(column, cell, dtype))
+                elif column.levels:
+                    codes.append(_code(column, cell, dtype))
+                elif np.ndim(cell):
+                    return None
     except (KeyError, ValueError, OverflowError):
         return None
-    return Record(
-        encoding.cycles.appended(np.array([numbers])), np.array([codes], np.intp), is_float64
+    by_row = (
+        np.reshape(numbers, (-1, len(rows))).T,
+        np.array(codes, np.intp).reshape(-1, len(rows)).T,
     )
+    return Records(encoding.cycles.appended(by_row[0].copy()), by_row[1], is_float64)
 
 
-def _by_name(X: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]] | None:
-    """The cells, and their dtypes if they are a frame's."""
-    X = X[0] if type(X) is list and len(X) == 1 and type(X[0]) is dict else X
+def _by_name(X: Any) -> tuple[Sequence[Mapping[str, Any]], Mapping[str, Any]]:
+    """Each row's cells, and their dtypes if they are a frame's. There are none of other input."""
     if type(X) is dict:
+        return [X], {}
+    if type(X) is list and len(X) < MANY_ROWS and all(type(row) is dict for row in X):
         return X, {}
-    if is_frame(X) and len(X) == 1 and (names := column_labels(X)):
-        cells = dict(zip(names, X.iloc[0].tolist()))
-        return (cells, dict(zip(names, X.dtypes.tolist()))) if len(cells) == len(names) else None
+    if is_frame(X) and len(X) < MANY_ROWS and (names := column_labels(X)):
+        dtypes = dict(zip(names, X.dtypes.tolist()))
+        if len(dtypes) == len(names):
+            return [dict(zip(names, row)) for row in X.to_numpy(object).tolist()], dtypes
     if is_instance(X, "pandas", "Series") and len(X) > 1 and X.index.is_unique:
-        return dict(zip(X.index.tolist(), X.to_numpy())), {}
-    return None
+        return [dict(zip(X.index.tolist(), X.to_numpy()))], {}
+    return [], {}
 
 
 def _makes_float64(column: Column, cell: Any, dtype: Any) -> bool:
@@ -108,5 +117,4 @@ def _code(column: Column, cell: Any, dtype: Any) -> int:
     # A frame's row may have turned a whole number or a float32 into a float.
     if not isinstance(cell, str | int | np.integer):
         raise ValueError
-    is_exact = column.is_declared and dtype is not None and dtype.name == "category"
-    return column.code(name_of(cell), is_exact)
+    return column.code(name_of(cell), column.is_exact_for(dtype))

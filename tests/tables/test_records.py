@@ -1,4 +1,4 @@
-"""One row must predict as it does among others, however it is passed and whoever else is asking."""
+"""A few rows must predict as they do among many, however they are passed and whoever asks."""
 
 import copy
 import datetime
@@ -11,7 +11,7 @@ import pytest
 
 import gpunn
 from gpunn.engines.cpu.forward import CompiledForward
-from gpunn.tables.record import read_record
+from gpunn.tables.records import read_records
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def X():
 @pytest.fixture(scope="module")
 def model(X):
     y = X["hour"] % 2 + X["member"] + (X["side"] == "left") + X["floor"].cat.codes / 3
-    model = gpunn.train(X, y, hidden=9, members=3, epochs=2, task="regression")
+    model = gpunn.train(X, y, hidden=9, members=3, epochs=2, task="regression", engine="compiled")
     assert len(model.fitted.encoding.statistics) == 2
     return model
 
@@ -46,9 +46,18 @@ def test_plain_rows_take_the_short_way_to_the_same_answer(X, model):
     for index, expected in enumerate(model.predict(X[:20])):
         row = X.iloc[index]
         for form in X.iloc[[index], ::-1], row, row.to_dict(), [row.to_dict() | {"id": [1]}]:
-            assert read_record(model.fitted.encoding, form)
+            assert read_records(model.fitted.encoding, form)
             assert model.predict(form) == pytest.approx([expected], rel=1e-12)
-    assert isinstance(model.fitted.in_float64.row_forward, CompiledForward)
+    assert {type(forward) for forward in model._forwards._kept.values()} == {CompiledForward}
+
+
+@pytest.mark.parametrize("rows", [2, 5, 19])
+def test_a_few_rows_take_the_short_way_too(X, model, rows):
+    expected = np.array([model.predict(X[:300]), *model.predict_interval(X[:300])])[:, :rows]
+    for form in X[:rows], X[:rows].to_dict("records"):
+        assert read_records(model.fitted.encoding, form)
+        found = [model.predict(form), *model.predict_interval(form)]
+        np.testing.assert_allclose(found, expected, rtol=1e-12)
 
 
 CELLS = [None, np.nan, pd.NA, pd.NaT, True, 3, 2.0, 2.5, np.float32(0.1), 10**30, np.inf, [1]]
@@ -57,21 +66,23 @@ CELLS += ["2024-13-01", datetime.date(2024, 2, 3), datetime.datetime(2024, 2, 3,
 
 
 @pytest.mark.parametrize("as_frame", [False, True])
-def test_any_cell_gives_what_the_long_way_does(X, model, as_frame, monkeypatch):
+@pytest.mark.parametrize("others", [0, 1])
+def test_any_cell_gives_what_the_long_way_does(X, model, as_frame, others, monkeypatch):
     def answers():
         for row in rows:
+            given = [*[whole] * others, row]
             try:
-                yield model.predict(pd.DataFrame([row]) if as_frame else row)
+                yield model.predict(pd.DataFrame(given) if as_frame else given if others else row)
             except gpunn.InputError as error:
                 yield str(error)
 
     whole = X.iloc[0].to_dict() | {"size": 2, "age": 40}  # with no float, it predicts in float32
     rows = [whole | {"side": "left", name: cell} for name in X for cell in CELLS]
     short = list(answers())
-    monkeypatch.setattr("gpunn.model.api.read_record", lambda *arguments: None)
+    monkeypatch.setattr("gpunn.model.api.read_records", lambda *arguments: None)
     for row, found, expected in zip(rows, short, answers()):
         if isinstance(expected, str):
-            assert found == expected, row
+            assert isinstance(found, str) and found == expected, row
         else:
             assert found.dtype == expected.dtype and found == pytest.approx(expected), row
 
@@ -92,6 +103,7 @@ def test_a_declared_category_is_matched_exactly_in_one_row_too(X, model):
 
 def test_threads_that_share_the_rows_of_several_members_keep_them_apart(X, model, monkeypatch):
     monkeypatch.setattr("gpunn.engines.cpu.forward.default_threads", lambda: 3)
+    monkeypatch.setattr("gpunn.engines.cpu.forward._THREAD_WORK", 1)
     network, members, x = model.fitted.network, model.fitted.parameters, model.encode(X)
     expected = [network.outputs(parameters, x, np) for parameters in members]
     found = CompiledForward(network.outputs, members, x.shape)(x)
