@@ -123,6 +123,11 @@ class Column:
     def is_unused(self) -> bool:
         return self.kind == "category" and not self.levels
 
+    def takes_as_given(self, dtype: Any) -> bool:
+        """Whether `numbers` would only cast cells of this dtype."""
+        is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+        return is_plain and self.kind == "number" and not self.spelling.missing
+
     def numbers(self, series: Any, place: Place) -> Host:
         """A number or date column as float64, dates in seconds, with NaN for what is missing."""
         series = _typed(series)

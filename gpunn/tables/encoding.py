@@ -145,8 +145,8 @@ class Encoding:
         """A column of many rows with no known level has probably changed its meaning."""
         if not is_frame(table) or len(table) < MANY_ROWS:
             return
-        for index, (column, (_, cells)) in enumerate(zip(self.columns, table.items())):
-            if not column.levels or column.knows_any(cells):
+        for index in self._one_hot.columns:
+            if self.columns[index].knows_any(cells := table.iloc[:, index]):
                 continue
             if unseen := [v for v in cells.dropna().unique() if fold(str(v)) not in MISSING]:
                 message = (
@@ -167,9 +167,8 @@ class Encoding:
         part = take_rows(table, rows)
         numbers = self._numbers(part, _locator(table, rows), allow_missing=True)
         codes = np.empty((len(part), len(self._one_hot.columns)), np.int32)
-        series = [cells for _, cells in part.items()] if codes.shape[1] else []
         for index, own in zip(self._one_hot.columns, codes.T):
-            own[:] = self.columns[index].codes(series[index])
+            own[:] = self.columns[index].codes(part.iloc[:, index])
         return numbers, codes
 
     def assemble(self, numbers: Array, codes: Host, rows: Host | slice = slice(None)) -> Array:
@@ -342,12 +341,17 @@ class Encoding:
             raise InputError(f"At {locate(row, column)}: {problem}")
 
     def _frame_numbers(self, frame: Table, sources: list[int], locate: CellPlace) -> Host:
-        series = [cells for _, cells in frame.items()]  # several times as fast as iloc
-        values = [
-            self.columns[index].numbers(series[index], partial(_in_column, locate, index))
-            for index in sources
-        ]
-        return self.cycles.appended(np.stack(values).T) if values else np.empty((len(frame), 0))
+        numbers, dtypes = np.empty((len(frame), len(sources))), frame.dtypes.tolist()
+        is_plain = np.array([self.columns[i].takes_as_given(dtypes[i]) for i in sources], bool)
+        if is_plain.any():  # together, since pandas is slow to hand out each column
+            numbers[:, is_plain] = frame.iloc[:, np.compress(is_plain, sources)].to_numpy(
+                np.float64
+            )
+        for at in np.flatnonzero(~is_plain):
+            index = sources[at]
+            in_column = partial(_in_column, locate, index)
+            numbers[:, at] = self.columns[index].numbers(frame.iloc[:, index], in_column)
+        return np.asarray(self.cycles.appended(numbers))
 
 
 def _in_column(locate: CellPlace, column: int, row: int) -> str:

@@ -108,13 +108,15 @@ def prepare(data: Labelled, config: Config) -> Dataset:
 
 
 def _split(data: Labelled, config: Config) -> Split:
-    labels, ranks = data.labels, data.ranks
+    labels, ranks, rows = data.labels, data.ranks, len(data.kept)
+    if not (config.validation or config.encodes or config.origin):  # nothing would use the folds
+        return Split([np.zeros(rows, bool)] * config.members, np.zeros(rows, np.int8))
     labels = None if labels is None else labels[data.kept]
     sizes = 0 if data.pair else config.validation, config.members
     if data.groups is not None:
         return split_groups(data.groups, labels, *sizes, config.seed, ranks)
     rng = np.random.default_rng([config.seed, ranks.rank])
-    return split_rows(len(data.kept), labels, *sizes, rng)
+    return split_rows(rows, labels, *sizes, rng)
 
 
 def _takes_more_inputs(model: Fitted) -> bool:

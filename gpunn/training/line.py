@@ -1,7 +1,7 @@
 """Solving for a line, as a ridge or a lasso. Descent alone stops short where columns are alike.
 
-Each member is solved at every penalty. The penalty with the lowest loss over all
-members' held-out rows is kept.
+Each member is solved at several penalties. The penalty with the lowest loss over all members'
+held-out rows is kept. Those that are plainly behind are not tried on the later members.
 """
 
 from collections.abc import Callable
@@ -20,6 +20,8 @@ _CURVATURES = {"identity": 1.0, "softmax": 0.5, "sigmoid": 0.25}  # the most tha
 _RIDGE_PENALTIES = np.geomspace(1e-7, 10, 9)  # for each row
 _LASSO_PENALTIES = np.geomspace(0.01, 0.5, 6)  # as shares of the least that leaves no weight
 _LEAST_VARIANCE = 1e-10
+_PENALTIES = len(_RIDGE_PENALTIES) + len(_LASSO_PENALTIES)
+_FINALISTS, _ENOUGH_ROWS = 3, 400  # so many held-out rows tell which penalties may yet win
 _MOST_STEPS, _SETTLED = 150, 1e-3
 
 
@@ -34,15 +36,21 @@ def solved_lines(plan: Plan) -> tuple[Host, Host]:
     """Each member's weight, and its bias as one row."""
     rows, loss, outputs = _gathered(plan), plan.step.loss, plan.config.outputs
     y = as_targets(rows.y, np.zeros((1, outputs)), CPU.xp)
-    lines, losses = [], 0
+    lines: list[dict[int, Host]] = []  # each member's, by penalty
+    penalties, losses, seen = np.arange(_PENALTIES), np.zeros(_PENALTIES), 0
     with delaying_forks(), CPU.limited_to(plan.threads), np.errstate(all="ignore"):
         for training, held in zip(rows.training.T, rows.held.T):
+            if seen >= _ENOUGH_ROWS:
+                penalties = np.sort(penalties[losses[penalties].argsort()[:_FINALISTS]])
             learned, judged = np.flatnonzero(training), np.flatnonzero(held)
-            lines.append(_Problem(rows.x[learned], y[learned], training[learned], loss).solved())
-            z = np.tensordot(lines[-1], _with_ones(rows.x[judged]).T, 1)
+            own = _Problem(rows.x[learned], y[learned], training[learned], loss).solved(penalties)
+            lines.append(dict(zip(penalties.tolist(), own.transpose(1, 2, 0))))
+            z = np.tensordot(own, _with_ones(rows.x[judged]).T, 1)
             each = loss.value(z.reshape(outputs, -1).T, _repeated(y[judged], z.shape[1]), CPU.xp)
-            losses += each.reshape(z.shape[1:]) @ held[judged]
-    best = np.stack(lines)[:, :, np.nanargmin(losses)].swapaxes(1, 2)
+            losses[penalties] += each.reshape(z.shape[1:]) @ held[judged]
+            seen += len(judged)
+    winner = penalties[np.nanargmin(losses[penalties])]
+    best = np.stack([by_penalty[winner] for by_penalty in lines])
     return plan.data.ranks.first((best[:, :-1], best[:, -1:]))
 
 
@@ -57,22 +65,29 @@ class _Problem:
         self._centre, self._curvature = self._shares @ x, _CURVATURES[loss.link]
         self._x = x - self._centre
 
-    def solved(self) -> Host:
+    def solved(self, penalties: Host) -> Host:
+        """`penalties` are places in order, among the ridge's and then the lasso's."""
         variances, axes = _principal_axes(np.sqrt(self._shares)[:, None] * self._x)
-        lines = np.concatenate([self._ridges(variances, axes), self._lassos(variances.max())], 1)
+        ridges, lassos = np.split(penalties, [penalties.searchsorted(len(_RIDGE_PENALTIES))])
+        parts = []
+        if len(ridges):
+            parts.append(self._ridges(variances, axes, _RIDGE_PENALTIES[ridges]))
+        if len(lassos):
+            shares = _LASSO_PENALTIES[lassos - len(_RIDGE_PENALTIES)]
+            parts.append(self._lassos(variances.max(), shares))
+        lines = np.concatenate(parts, axis=1)
         lines[..., -1] -= lines[..., :-1] @ self._centre
         return lines
 
-    def _ridges(self, variances: Host, axes: Host) -> Host:
+    def _ridges(self, variances: Host, axes: Host, penalties: Host) -> Host:
         """Along the principal axes, each weight can take a step of its own size."""
-        kept = (variances / (variances + _RIDGE_PENALTIES[:, None])).astype(np.float32)
+        kept = (variances / (variances + penalties[:, None])).astype(np.float32)
         lines = self._descend(self._x @ axes, variances, len(kept), lambda weights: weights * kept)
         return np.concatenate([lines[..., :-1] @ axes.T, lines[..., -1:]], axis=2)
 
-    def _lassos(self, variance: float) -> Host:
+    def _lassos(self, variance: float, penalties: Host) -> Host:
         strongest = abs((self._shares * self._x.T) @ np.nan_to_num(self._y)).max()
-        cuts = strongest * _LASSO_PENALTIES[:, None] / (self._curvature * variance)
-        cuts = cuts.astype(np.float32)
+        cuts = (strongest * penalties[:, None] / (self._curvature * variance)).astype(np.float32)
         return self._descend(self._x, variance, len(cuts), lambda w: w - w.clip(-cuts, cuts))
 
     def _descend(
