@@ -36,6 +36,7 @@ from gpunn.training.trainer import Trainer
 
 TABULAR = WORKLOADS["tabular"]
 MB = 1e6
+os.environ.setdefault("GPUNN_CACHE", "false")  # so that first calls include compiling
 warnings.filterwarnings("ignore", "Stochastic Optimizer")
 
 
@@ -70,6 +71,24 @@ def starting():
             for is_ours in (True, False)
         )
         print(f"{rows} rows x {epochs}, {engine}: {ours:.4f} s, {ours / theirs:.2f} of theirs")
+
+
+def first_and_later():
+    X = np.random.default_rng(0).normal(size=(500, 10))
+    y = np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] + np.random.default_rng(1).normal(0, 0.5, 500)
+    first, later, _ = time_calls(partial(gpunn.train, X, y), 3)
+    return first, statistics.median(later)
+
+
+def caching():
+    """A small default fit, in two processes that share a new cache folder. For Linux."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, XDG_CACHE_HOME=folder, GPUNN_CACHE="true"),
+    ):
+        for process in "first", "second":
+            ((first, later),) = in_fresh_processes(first_and_later)
+            print(f"{process} process: {first:.2f} s, {first / later:.2f} times a warm call")
 
 
 def long_job(threads, barrier):
@@ -125,6 +144,23 @@ def one_row():
     for form in row, row.iloc[0].to_dict():
         seconds = warm(partial(ours.predict_proba, form), 2000)
         print(f"{type(form).__name__}: {seconds * 1e6:.0f} us, {seconds / limit:.2f} of theirs")
+    for rows in 2, 64, 1000:
+        seconds, limit = (warm(partial(m.predict_proba, X[:rows]), 100) for m in (ours, theirs))
+        print(f"{rows} rows: {seconds * 1e3:.2f} ms, {seconds / limit:.2f} of theirs")
+
+
+def explaining():
+    rng, options = np.random.default_rng(0), {"recipe": "tabular", "epochs": 2}
+    for size in 100, 1000:
+        X = rng.normal(size=(1000, size))
+        y = X[:, 0] + np.sin(X[:, 1])
+        seconds = warm(partial(gpunn.train(X, y, **options).importances, X[:200], y[:200]), 3)
+        print(f"importances of {size} columns, on 200 rows: {seconds:.2f} s")
+        X = X[:, :10]
+        model = gpunn.train(X, X @ rng.normal(size=(10, size)), **options)
+        print(
+            f"jacobian of {size} outputs, on 100 rows: {warm(partial(model.jacobian, X[:100]), 3):.2f} s"
+        )
 
 
 def sparse_text():
@@ -294,9 +330,9 @@ def write_csv(path):
 
 
 MEASUREMENTS = (
-    *(large_csv, reading, mapped, starting, sharing, predicting),
+    *(large_csv, reading, mapped, starting, caching, sharing, predicting),
     *(between_epochs, growing, members, many_fits),
-    *(one_row, sparse_text, large_frames),
+    *(one_row, explaining, sparse_text, large_frames),
 )
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ It has more shapes than `gpunn bench --all`. A run of every workload rewrites re
 from which the manual's picture is drawn.
 """
 
+import os
 import statistics
 import sys
 from importlib.util import find_spec
@@ -63,6 +64,7 @@ def race(name, work, device):
 
 
 def main():
+    os.environ["GPUNN_CACHE"] = "false"  # so that first calls include compiling
     print(describe_machine())
     workloads, seconds = WORKLOADS | OTHER_SHAPES, {}
     for device in gpunn.available_devices()[:2]:

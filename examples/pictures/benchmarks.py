@@ -15,14 +15,14 @@ RESULTS = Path(__file__).parent.parent / "benchmarks" / "results"
 
 
 def draw_speed():
-    seconds = pd.read_csv(RESULTS / "peers.csv").query("device == 'cpu'").set_index("layers")
+    seconds = pd.read_csv(RESULTS / "peers.csv").query("device == 'cpu'")
     figure = Figure((9, 3.4), dpi=100, layout="constrained")
     axes, places = figure.subplots(), np.arange(len(seconds))
     for shift, name in enumerate(["gpunn", "JAX", "PyTorch", "scikit-learn"]):
         speeds = seconds["gpunn"] / seconds[name]
         axes.bar(places + 0.2 * shift - 0.3, speeds, 0.2, label=name)
-    axes.set_xticks(places, seconds.index, fontsize=8)
-    axes.set(xlabel="layers", ylabel="training speed, where gpunn's is 1")
+    axes.set_xticks(places, seconds["workload"] + "\n" + seconds["layers"], fontsize=6.5)
+    axes.set(xlabel="workload, and its layers", ylabel="training speed, where gpunn's is 1")
     figure.legend(loc="outside upper center", ncols=4)
     figure.savefig(FOLDER / "speed.png")
 

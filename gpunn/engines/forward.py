@@ -12,8 +12,6 @@ from gpunn.interface import Array, Arrays, Forward
 
 Outputs: TypeAlias = Callable[[Array], Array]  # from rows to (members, rows, outputs)
 FEW_ROWS = 256  # on a GPU, so many or fewer get code of their own
-_TILES = {4: 1, FEW_ROWS: 32}  # by the most rows that each serves
-_LARGE_TILE = 120  # a multiple of every height that products prefer
 _CPU_CELLS, _GPU_CELLS = 2**17, 2**25  # activations that an eager forward holds at once
 _WIDE_BYTES = 2**22  # packing such a matrix again for each tile of rows would not repay
 
@@ -24,24 +22,19 @@ class KeptForwards:
     def __init__(self, forward: Forward, device: Device, *, was_compiled: bool) -> None:
         """A model whose training was not worth compiling for is not worth it now."""
         self._forward, self._device, self._was_compiled = forward, device, was_compiled
-        self._kept: dict[tuple[object, int], Outputs] = {}
+        self._kept: dict[tuple[object, bool], Outputs] = {}
 
     def of(self, members: list[dict[str, Host]], shape: tuple[int, int]) -> Outputs:
         """`members` may differ between calls only in their dtype."""
-        job, dtype = (self._forward, members, shape), next(iter(members[0].values())).dtype
-        if self._device != CPU:
-            if (key := (dtype, int(shape[0] <= FEW_ROWS))) not in self._kept:
-                self._kept[key] = choose_forward(*job, self._device)
-        elif len(members) == 1 or not self._was_compiled:  # for one member, NumPy is about as fast
+        job, is_on_cpu = (self._forward, members, shape), self._device == CPU
+        if is_on_cpu and (len(members) == 1 or not self._was_compiled):  # NumPy needs no copy
             return choose_forward(*job, CPU)
-        elif (key := (dtype, tile_for(shape[0]))) not in self._kept:
-            self._kept[key] = compiled_forward(*job)
+        dtype = next(iter(members[0].values())).dtype
+        key = dtype, not is_on_cpu and shape[0] <= FEW_ROWS
+        if key not in self._kept:
+            made = compiled_forward(*job) if is_on_cpu else choose_forward(*job, self._device)
+            self._kept[key] = made
         return self._kept[key]
-
-
-def tile_for(rows: int) -> int:
-    """How many rows the CPU's code takes at a time."""
-    return next((tile for most, tile in _TILES.items() if rows <= most), _LARGE_TILE)
 
 
 def choose_forward(

@@ -1,5 +1,7 @@
 """Slopes of the prediction by each raw column: backprop, and then on through the encoding."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from gpunn.backend.device import CPU, Host, to_host
@@ -7,6 +9,7 @@ from gpunn.interface import Arrays
 from gpunn.model.fitted import Fitted
 from gpunn.model.prediction import map_chunks
 from gpunn.network.links import prediction_slopes, predictions
+from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import Table
 from gpunn.tables.targets import Targets
 
@@ -32,31 +35,36 @@ def jacobian(fitted: Fitted, table: Table) -> Host:
 
 def _of_member(fitted: Fitted, parameters: Arrays, x: Host, d_x: Host) -> tuple[Host, Host]:
     """Its prediction and slopes. `d_x` has each input's slope by its source column."""
-    network, ending = fitted.network, (fitted.link, fitted.targets.task, CPU.xp)
-    z = network.outputs(parameters, x, CPU.xp)
-    rows, columns = len(x), len(fitted.encoding.columns)
-    weight = parameters[network.leaves[-1].name_of("weight")]
+    layers, ending = fitted.network.layers, (fitted.link, fitted.targets.task, CPU.xp)
+    last_input, saved = layers[:-1].forward(parameters, x, CPU.xp)
+    z, _ = layers[-1:].forward(parameters, last_input, CPU.xp)
+
+    def backprop(seed: Host) -> Host:
+        """The slope of the last layer's input times `seed`, by each input's source column."""
+        d_input, _ = layers[:-1].backward(parameters, saved, np.tile(seed, (len(x), 1)), CPU.xp)
+        return np.asarray(d_input * d_x)
+
+    weight = parameters[fitted.network.leaves[-1].name_of("weight")]
     if weight.shape[1] <= weight.shape[0]:
-        d_z = _by_column(fitted, parameters, x, d_x, weight.T)
+        d_z = _by_column(fitted.encoding, map(backprop, weight.T))
     else:  # a pass for each of the last layer's inputs makes fewer than one for each output
-        d_z = _by_column(fitted, parameters, x, d_x, np.eye(len(weight))) @ weight
+        d_z = _by_column(fitted.encoding, map(backprop, np.eye(len(weight)))) @ weight
+    rows, columns = len(x), len(fitted.encoding.columns)
     d_p = prediction_slopes(np.tile(z, (columns, 1)), d_z, *ending)
     return predictions(z, *ending), d_p.reshape(columns, rows, d_p.shape[1]).transpose(1, 2, 0)
 
 
-def _by_column(fitted: Fitted, parameters: Arrays, x: Host, d_x: Host, seeds: Host) -> Host:
-    """(columns * rows, seeds): the slope of each seed's product with the last layer's input."""
-    hidden, sources = fitted.network.layers[:-1], fitted.encoding.sources
-    last_input, saved = hidden.forward(parameters, x, CPU.xp)
-    order = np.argsort(sources, kind="stable")
-    used, starts = np.unique(sources[order], return_index=True)
-    slopes = np.zeros((len(seeds), len(fitted.encoding.columns), len(x)))
-    for seed, own in zip(seeds, slopes):
-        d_input, _ = hidden.backward(
-            parameters, saved, np.broadcast_to(seed, last_input.shape), CPU.xp
-        )
-        own[used] = np.add.reduceat((d_input * d_x).T[order], starts)
-    return slopes.reshape(len(seeds), -1).T
+def _by_column(encoding: Encoding, passes: Iterable[Host]) -> Host:
+    """Add up the slopes of each column's inputs, to give (columns * rows, passes)."""
+    order = np.argsort(encoding.sources, kind="stable")
+    used, starts = np.unique(encoding.sources[order], return_index=True)
+
+    def summed(slopes: Host) -> Host:
+        sums = np.zeros((len(encoding.columns), len(slopes)))
+        sums[used] = np.add.reduceat(slopes.T[order], starts)
+        return sums.ravel()
+
+    return np.array(list(map(summed, passes))).T
 
 
 def _in_units(slopes: Host, predicted: Host, targets: Targets) -> Host:

@@ -27,13 +27,12 @@ class Permuter:
     """For any network, and about so many `rows` in all. Each changed row is predicted afresh."""
 
     def __init__(self, fitted: Fitted, device: Device, rows: int) -> None:
-        self._sources = fitted.encoding.sources
-        shape = rows, fitted.encoding.width
+        self._fitted, shape = fitted, (rows, fitted.encoding.width)
         self.outputs = _on_host(fitted.network.outputs, fitted.parameters, shape, device)
 
     def permuted(self, x: Host, donors: list[Host]) -> Iterator[Changed]:
         """Each of `donors` says which row every row takes its cell from."""
-        for column, inputs, places, cells in _changes(x, donors, self._sources, x.shape[1]):
+        for column, inputs, places, cells in _changes(x, donors, self._fitted, x.shape[1]):
             changed = x[places]
             changed[:, inputs] = cells
             yield Changed(self.outputs(changed), places, column)
@@ -43,16 +42,16 @@ class FirstLayerPermuter:
     """A column changes few inputs, so a dense first layer's sums are corrected, not made again."""
 
     def __init__(self, fitted: Fitted, device: Device, rows: int) -> None:
-        self._sources, later = fitted.encoding.sources, fitted.network.layers[1:]
+        self._fitted, later = fitted, fitted.network.layers[1:]
         self._weights = [parameters["0.weight"] for parameters in fitted.parameters]
 
-        def from_sums(parameters: Arrays, x: Array, xp: Namespace) -> Array:
+        def rest(parameters: Arrays, x: Array, xp: Namespace) -> Array:
             z = x + parameters["0.bias"] if "0.bias" in parameters else x
             return later.forward(parameters, z, xp)[0]
 
         shape = rows * len(fitted.members), self._weights[0].shape[1]
         self._forwards = [
-            _on_host(from_sums, [{n: a for n, a in own.items() if n != "0.weight"}], shape, device)
+            _on_host(rest, [{n: a for n, a in own.items() if n != "0.weight"}], shape, device)
             for own in fitted.parameters
         ]
         self._pool = ThreadPool(default_threads() if device == CPU else 1)
@@ -69,7 +68,7 @@ class FirstLayerPermuter:
             result += np.einsum("ri,iw->rw", change, self._weights[member][inputs])
             return result
 
-        for column, inputs, places, cells in _changes(x, donors, self._sources, sums[0].shape[1]):
+        for column, inputs, places, cells in _changes(x, donors, self._fitted, sums[0].shape[1]):
             change = cells - x[np.ix_(places, inputs)]
             outputs = self._from_sums(partial(corrected, places, inputs, change))
             yield Changed(outputs, places, column)
@@ -115,14 +114,15 @@ def dense_permuter(fitted: Fitted, device: Device, rows: int) -> Permuter | Firs
 
 
 def _changes(
-    x: Host, donors: list[Host], sources: Host, width: int
+    x: Host, donors: list[Host], fitted: Fitted, width: int
 ) -> Iterator[tuple[int, Host, Host, Host]]:
     """A column, its inputs, the rows in which they change, and their new values there.
 
     Repeats go together, in as many rows as fit in memory at this `width`.
     """
     givers, takers = np.concatenate(donors), np.tile(np.arange(len(x)), len(donors))
-    size = max(1, CHUNK_CELLS // width)
+    sources, output_cells = fitted.encoding.sources, len(fitted.members) * fitted.network.width
+    size = max(1, CHUNK_CELLS // max(width, output_cells))
     for column in np.unique(sources):
         inputs = np.flatnonzero(sources == column)
         cells = x[:, inputs]

@@ -114,7 +114,7 @@ def _seconds(column: Column, cell: Any) -> float:
 def _code(column: Column, cell: Any, dtype: Any) -> int:
     if _is_missing(cell):
         return -1
-    # A frame's row may have turned a whole number or a float32 into a float.
+    # A float may be a long id that has lost digits, or a float32 with a spelling of its own.
     if not isinstance(cell, str | int | np.integer):
         raise ValueError
     return column.code(name_of(cell), column.is_exact_for(dtype))

@@ -37,10 +37,10 @@ def solved_lines(plan: Plan) -> tuple[Host, Host]:
     rows, loss, outputs = _gathered(plan), plan.step.loss, plan.config.outputs
     y = as_targets(rows.y, np.zeros((1, outputs)), CPU.xp)
     lines: list[dict[int, Host]] = []  # each member's, by penalty
-    penalties, losses, seen = np.arange(_PENALTIES), np.zeros(_PENALTIES), 0
+    penalties, losses = np.arange(_PENALTIES), np.zeros(_PENALTIES)
     with delaying_forks(), CPU.limited_to(plan.threads), np.errstate(all="ignore"):
         for training, held in zip(rows.training.T, rows.held.T):
-            if seen >= _ENOUGH_ROWS:
+            if rows.held[:, : len(lines)].any(axis=1).sum() >= _ENOUGH_ROWS:
                 penalties = np.sort(penalties[losses[penalties].argsort()[:_FINALISTS]])
             learned, judged = np.flatnonzero(training), np.flatnonzero(held)
             own = _Problem(rows.x[learned], y[learned], training[learned], loss).solved(penalties)
@@ -48,7 +48,6 @@ def solved_lines(plan: Plan) -> tuple[Host, Host]:
             z = np.tensordot(own, _with_ones(rows.x[judged]).T, 1)
             each = loss.value(z.reshape(outputs, -1).T, _repeated(y[judged], z.shape[1]), CPU.xp)
             losses[penalties] += each.reshape(z.shape[1:]) @ held[judged]
-            seen += len(judged)
     winner = penalties[np.nanargmin(losses[penalties])]
     best = np.stack([by_penalty[winner] for by_penalty in lines])
     return plan.data.ranks.first((best[:, :-1], best[:, -1:]))

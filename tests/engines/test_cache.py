@@ -85,6 +85,14 @@ def test_the_longest_unused_files_go_when_it_is_full(folder, monkeypatch):
     assert all(cache.kept(key, list) for key in "acd")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no such database of users")
+def test_a_user_with_no_home_folder_can_compile(monkeypatch):
+    for name in "GPUNN_CACHE", "HOME", "XDG_CACHE_HOME":
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", mock.Mock(side_effect=KeyError))
+    assert as_if_in_a_new_process()[1] and not os.path.exists("~")
+
+
 def test_it_can_be_turned_off(folder, monkeypatch):
     monkeypatch.setenv("GPUNN_CACHE", "0")
     as_if_in_a_new_process()

@@ -68,6 +68,26 @@ def test_the_jacobian_of_more_outputs_than_the_last_layer_has_inputs(hidden):
     np.testing.assert_allclose(model.jacobian(rows), np.moveaxis(expected, 0, 2), atol=1e-6)
 
 
+def test_the_jacobian_goes_through_a_backward_pass_that_works_in_place():
+    class Doubled:
+        is_surrogate = True  # or it would be checked against a `d_output` that it has changed
+
+        def init(self, inputs, rng):
+            return {}, inputs
+
+        def apply(self, parameters, x, xp):
+            return 2 * x
+
+        def backward(self, parameters, x, d_output, xp):
+            d_output *= 2
+            return d_output, {}
+
+    X, y = curve()
+    model = gpunn.train(X, y, recipe="plain", layers=[nn.Dense(6), Doubled()], epochs=2)
+    expected = 2 * model.parameters["0.weight"] @ model.parameters["2.weight"]
+    np.testing.assert_allclose(model.jacobian(X[:2]), [expected.T] * 2, rtol=1e-5)
+
+
 def test_on_a_kink_the_slope_is_the_mean_of_both_sides():
     X, y = mixed()
     model, rows = gpunn.train(X, y, **QUICK), X[:300]

@@ -25,7 +25,7 @@ def kept(key: str, compile_objects: Callable[[], list[bytes]]) -> list[bytes]:
         is_wanted = environment_flag("GPUNN_CACHE", default=True)
         name = hashlib.sha256(_source_digest() + key.encode()).hexdigest()
         path = _private_folder() / f"{name}.zip" if is_wanted else None
-    except OSError:
+    except (OSError, RuntimeError):  # the latter if this user has no home folder
         path = None
     if path is None:
         return compile_objects()
@@ -51,6 +51,8 @@ def _source_digest() -> bytes:
 def _private_folder() -> Path:
     """What is in it gets run, so no other user may be able to write there."""
     folder = platformdirs.user_cache_path("gpunn", appauthor=False)
+    if not folder.is_absolute():  # as older releases of platformdirs give, if there is no home
+        raise FileNotFoundError(folder)
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if sys.platform != "win32":
         status = folder.stat()

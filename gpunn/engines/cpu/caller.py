@@ -8,7 +8,6 @@ from gpunn.engines.cpu import products, skipping
 from gpunn.engines.cpu.builder import ZERO, Function, Index, Module, Target
 from gpunn.engines.cpu.kernels import write_kernel
 from gpunn.engines.cpu.layout import Layout
-from gpunn.engines.cpu.packing import Operand
 from gpunn.engines.cpu.routes import sides_to_skip, write_choice
 from gpunn.engines.cpu.values import KernelBody
 from gpunn.engines.trace.fusion import Kernel
@@ -85,6 +84,5 @@ def _written(
 def _workspace_size(head: Node | None, target: Target) -> int:
     if not (head and head.op == "matmul" and head.args[0].kind == "float"):
         return 1
-    packed = [Operand.both(head)[1 - side] for side in sides_to_skip(head, target)]
-    sizes = [skipping.workspace_size(operand, target) for operand in packed]
+    sizes = [skipping.workspace_size(head, side, target) for side in sides_to_skip(head, target)]
     return max([products.workspace_size(head, target), *sizes])

@@ -11,13 +11,18 @@ from gpunn.engines.cpu.caller import KernelCaller
 from gpunn.engines.cpu.engine import host_target
 from gpunn.engines.cpu.layout import CACHE_LINE, aligned_zeros
 from gpunn.engines.cpu.runtime import TASK, copy_row, flushing_denormals, write_worker
-from gpunn.engines.forward import tile_for
 from gpunn.engines.threads import ThreadPool, default_threads
 from gpunn.engines.trace.capture import ForwardTrace, trace_forward
 from gpunn.engines.trace.fusion import Kernel, fuse
 from gpunn.interface import Forward
 
+_TILES = {4: 1, 256: 32}  # for up to so many rows, how many to take at a time
+_LARGE_TILE = 120  # a multiple of every height that products prefer
 _THREAD_WORK = 2**25  # multiply-adds; with fewer, starting a thread does not repay
+
+
+def tile_for(rows: int) -> int:
+    return next((tile for most, tile in _TILES.items() if rows <= most), _LARGE_TILE)
 
 
 class ForwardCall(NamedTuple):
@@ -117,34 +122,39 @@ class CompiledForward:
     def __init__(
         self, forward: Forward, members: list[dict[str, Host]], shape: tuple[int, int]
     ) -> None:
-        self._dtype = dtype = next(iter(members[0].values())).dtype
-        self._tile, self._threads = tile_for(shape[0]), default_threads()
+        self._forward, self._first, self._inputs = forward, members[0], shape[1]
+        self._dtype, self._threads = next(iter(members[0].values())).dtype, default_threads()
         self._row_work = len(members) * sum(array.size for array in members[0].values())
-        trace = trace_forward(forward, members[0], (self._tile, shape[1]), dtype)
-        self._program = program = compile_forward(trace, host_target(dtype.itemsize))
-        self._shared = aligned_zeros(len(members), program.caller.shared.size, dtype)
+        self._programs: dict[int, ForwardProgram] = {}  # by tile; they all read the same weights
+        program = self._program(tile_for(shape[0]))
+        self._shared = aligned_zeros(len(members), program.caller.shared.size, self._dtype)
         self._address = self._shared.ctypes.data
         for memory, parameters in zip(self._shared, members):
             for name, array in parameters.items():
                 program.caller.shared.slots[name].view(memory)[...] = array
 
     def __call__(self, x: Host) -> Host:
-        result = np.empty((len(self._shared), len(x), self._program.outputs), self._dtype)
+        program = self._program(tile := tile_for(len(x)))
+        result = np.empty((len(self._shared), len(x), program.outputs), self._dtype)
+
+        def run(first: int, rows: int) -> None:
+            scratch = np.empty(program.caller.private.size + CACHE_LINE, self._dtype)
+            private = -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
+            own = x[first : first + rows]
+            arrays = self._address, private, own.ctypes.data, result[:, first:].ctypes.data
+            program.run(*arrays, len(result), len(own), len(x))
+
         threads = min(self._threads, len(x) * self._row_work // _THREAD_WORK)
         if threads < 2:
-            self._run(x, result, len(x))
-            return result
-        share = -(-len(x) // (self._tile * threads)) * self._tile
-        ThreadPool(threads).run(
-            [
-                functools.partial(self._run, x[first : first + share], result[:, first:], len(x))
-                for first in range(0, len(x), share)
-            ]
-        )
+            run(0, len(x))
+        else:
+            share = -(-len(x) // (tile * threads)) * tile
+            calls = [functools.partial(run, first, share) for first in range(0, len(x), share)]
+            ThreadPool(threads).run(calls)
         return result
 
-    def _run(self, x: Host, result: Host, all_rows: int) -> None:
-        scratch = np.empty(self._program.caller.private.size + CACHE_LINE, self._dtype)
-        private = -(-scratch.ctypes.data // CACHE_LINE) * CACHE_LINE
-        arrays = self._address, private, x.ctypes.data, result.ctypes.data
-        self._program.run(*arrays, len(result), len(x), all_rows)
+    def _program(self, tile: int) -> ForwardProgram:
+        if tile not in self._programs:
+            trace = trace_forward(self._forward, self._first, (tile, self._inputs), self._dtype)
+            self._programs[tile] = compile_forward(trace, host_target(self._dtype.itemsize))
+        return self._programs[tile]

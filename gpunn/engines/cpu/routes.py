@@ -68,10 +68,7 @@ def _may_have_zeros(node: Node) -> bool:
 
 def _break_even(product: Node, side: int, target: Target) -> float:
     """The share of nonzero terms at which skipping takes as long as a dense product."""
-    width, depth = (
-        panel_width(Operand.both(product)[1 - side].lines, target),
-        product_sizes(product)[2],
-    )
+    width, depth = panel_width(product, side, target), product_sizes(product)[2]
     # Two multiply-adds start in each cycle, and two loads. Here each needs a load of its own.
     dense, each_term = depth * width / 2, max(_LATENCY, (width + 1) / 2)
     overhead = -(-depth // MASK_BITS) * _MASK_OVERHEAD

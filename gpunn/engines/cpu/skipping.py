@@ -6,6 +6,7 @@ sparse operand has a mask of its nonzero terms, and adds just those rows of the 
 
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
+from itertools import accumulate
 
 from gpunn.engines.cpu.builder import ZERO, Function, Index, Range, Target
 from gpunn.engines.cpu.layout import CACHE_LINE
@@ -20,24 +21,32 @@ _CHUNK_LINES = 512  # whose sums wait in the second-level cache between panels
 _TAIL_ROWS = 4  # interleaved
 
 
-def panel_width(lines: int, target: Target) -> int:
+def operands(product: Node, side: int) -> tuple[Operand, Operand]:
+    """The sparse one, which is on this `side` (0 for left, 1 for right), and the packed one."""
+    both = Operand.both(product)
+    return both[side], both[1 - side]
+
+
+def panel_width(product: Node, side: int, target: Target) -> int:
     """In vectors. Each has a register of sums, and eight of those keep both multipliers busy."""
-    vectors, most = target.vectors(lines), 8 if target.processor.vector_bytes == 64 else 12
-    panels = -(-vectors // most)
+    vectors = target.vectors(operands(product, side)[1].lines)
+    panels = -(-vectors // (8 if target.processor.vector_bytes == 64 else 12))
     return -(-vectors // panels)
 
 
-def workspace_size(packed: Operand, target: Target) -> int:
-    """Room for the masks, a transposed square, a panel and a chunk's sums."""
-    span = panel_width(packed.lines, target) * target.lanes
-    return (MASK_BITS + _CHUNK_LINES + 2 * target.lanes) * span
+def workspace_size(product: Node, side: int, target: Target) -> int:
+    return sum(_workspace_rows(target)) * panel_width(product, side, target) * target.lanes
+
+
+def _workspace_rows(target: Target) -> list[int]:
+    """As wide as a panel: for the masks, a transposed square, the panel, and a chunk's sums."""
+    return [target.lanes, target.lanes, MASK_BITS, _CHUNK_LINES]
 
 
 def write_product(body: KernelBody, product: Node, side: int) -> None:
-    """`side` is 0 to skip the left operand's zeros, or 1 for the right one's."""
-    target, packed = body.f.target, Operand.both(product)[1 - side]
+    target, (_, packed) = body.f.target, operands(product, side)
     body.hoist_scalars()
-    width = panel_width(packed.lines, target)
+    width = panel_width(product, side, target)
     panels, rest = divmod(target.vectors(packed.lines), width)
     _Panels(body, product, side, width, 0).write(panels)
     if rest:
@@ -49,14 +58,13 @@ class _Panels:
 
     def __init__(self, body: KernelBody, product: Node, side: int, width: int, start: int) -> None:
         self._body, self._f, self._product, target = body, body.f, product, body.f.target
-        operands = Operand.both(product)
-        self._sparse, self._packed, self._is_left = operands[side], operands[1 - side], side == 0
+        (self._sparse, self._packed), self._is_left = operands(product, side), side == 0
         self._lanes, self._span, self._start = target.lanes, width * target.lanes, start
         room = target.processor.near_bytes * 3 // 4 // (self._span * target.itemsize)
         self._block_depth = min(MASK_BITS, room - room % target.lanes)
         self._masks, self._square, panel, self._sums = (
             self._f.address("%workspace", (ZERO.plus(rows), self._span))
-            for rows in (0, self._lanes, 2 * self._lanes, 2 * self._lanes + MASK_BITS)
+            for rows in accumulate(_workspace_rows(target)[:-1], initial=0)
         )
         self._panel = Window(panel, 1, self._span)
 

@@ -14,11 +14,10 @@ from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import Host
 from gpunn.engines.base import ABSENT, Job, Stacked
 from gpunn.engines.cpu.engine import as_csr_arrays, compiled_step, host_target
-from gpunn.engines.cpu.forward import ForwardCall, compile_forward
+from gpunn.engines.cpu.forward import ForwardCall, compile_forward, tile_for
 from gpunn.engines.cpu.gather import Call
 from gpunn.engines.cpu.layout import Layout, aligned_zeros
 from gpunn.engines.cpu.team import Team
-from gpunn.engines.forward import tile_for
 from gpunn.engines.stepper import FixedCode, capacity_for
 from gpunn.engines.threads import default_threads
 from gpunn.engines.trace.capture import trace_forward, trace_step
