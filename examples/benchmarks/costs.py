@@ -158,9 +158,8 @@ def explaining():
         print(f"importances of {size} columns, on 200 rows: {seconds:.2f} s")
         X = X[:, :10]
         model = gpunn.train(X, X @ rng.normal(size=(10, size)), **options)
-        print(
-            f"jacobian of {size} outputs, on 100 rows: {warm(partial(model.jacobian, X[:100]), 3):.2f} s"
-        )
+        seconds = warm(partial(model.jacobian, X[:100]), 3)
+        print(f"jacobian of {size} outputs, on 100 rows: {seconds:.2f} s")
 
 
 def sparse_text():

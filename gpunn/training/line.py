@@ -1,7 +1,7 @@
 """Solving for a line, as a ridge or a lasso. Descent alone stops short where columns are alike.
 
 Each member is solved at several penalties. The penalty with the lowest loss over all members'
-held-out rows is kept. Those that are plainly behind are not tried on the later members.
+held-out rows is kept. For classes, those that are behind are not tried on the later members.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,9 @@ def solved_lines(plan: Plan) -> tuple[Host, Host]:
     penalties, losses = np.arange(_PENALTIES), np.zeros(_PENALTIES)
     with delaying_forks(), CPU.limited_to(plan.threads), np.errstate(all="ignore"):
         for training, held in zip(rows.training.T, rows.held.T):
-            if rows.held[:, : len(lines)].any(axis=1).sum() >= _ENOUGH_ROWS:
+            seen = rows.held[:, : len(lines)].any(axis=1).sum()
+            # Squared errors are quick to solve for, and a few large ones could mislead.
+            if seen >= _ENOUGH_ROWS and loss.link != "identity":
                 penalties = np.sort(penalties[losses[penalties].argsort()[:_FINALISTS]])
             learned, judged = np.flatnonzero(training), np.flatnonzero(held)
             own = _Problem(rows.x[learned], y[learned], training[learned], loss).solved(penalties)
