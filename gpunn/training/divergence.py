@@ -59,9 +59,9 @@ class DivergenceWatch:
             self._fail(self._state.epoch + blown + 1, worst[blown])
         self._latest = worst[-1]
 
-    def check_ending(self, engine: Engine) -> None:
-        """No loss in the log has seen the weights that the last step left."""
-        stacked, rows = engine.read(engine.job.parameters), self._data.training
+    def check_ending(self, engine: Engine, stacked: Stacked) -> None:
+        """No loss in the log has seen the weights that the last step left, which are `stacked`."""
+        rows = self._data.training
         if not all_finite(stacked.values()):
             self._fail(self._state.epoch)
         if self._state.step < _MANY_STEPS:

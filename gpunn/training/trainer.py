@@ -80,11 +80,11 @@ class Trainer:
     ) -> Model:
         """`run`, and the model that comes of it: on the exception, if it ends in one."""
         try:
-            self.run(after_epoch, after_steps)
+            last_weights = self.run(after_epoch, after_steps)
             if self.validation and self.config.calibrates and calibrates:
                 with self.plan.device.current():
                     self.state.temperature = self.validation.calibrate()
-            return self.model()
+            return self.model(self.kept(last_weights))
         except DivergenceError as error:
             rate = np.max(self.config.learning_rate)
             advice = "" if self.config.encodes else ", or scale the inputs and targets"
@@ -95,8 +95,11 @@ class Trainer:
             error.model = self.model()  # type: ignore[attr-defined]
             raise
 
-    def run(self, after_epoch: Hook = None, after_steps: Hook = None) -> None:
-        """Train until done, or until `after_epoch` returns True. Hooks see a whole state."""
+    def run(self, after_epoch: Hook = None, after_steps: Hook = None) -> Stacked:
+        """Train until done, or until `after_epoch` returns True, and return the last weights.
+
+        Hooks see a whole state.
+        """
         config, steps = self.config, self.plan.batches.steps
         sees_each = after_epoch or self.validation or config.patience or self.plan.judged
         most_epochs = 1 if sees_each else max(1, self._steps_per_call // steps)
@@ -111,7 +114,9 @@ class Trainer:
                 progress.advance(self.state.epoch + self.state.position / steps, self.latest)
                 if after_steps:
                     after_steps()
-            self._watch.check_ending(self.engine)
+            last_weights: Stacked = self.engine.read(self.engine.job.parameters)
+            self._watch.check_ending(self.engine, last_weights)
+        return last_weights
 
     def latest(self, name: str) -> float | None:
         """The mean over members of the last figure of this name in their histories."""
@@ -156,12 +161,13 @@ class Trainer:
             return Source(replace(examples, encoding=data.encoding), self.plan.device)
         return self.validation.source if held_out and self.validation else self.plan.source
 
-    def kept(self) -> list[Member]:
+    def kept(self, last_weights: Stacked | None = None) -> list[Member]:
         """The best on held-out rows; with none, the latest, unless it is spoiled or was left."""
         state = self.state
         if self.validation and state.epoch:
             return self._members(BEST, state.best_epoch)
-        latest = self._members(self.plan.judged if state.epoch else "", state.epoch)
+        copy = self.plan.judged if state.epoch else ""
+        latest = self._members(copy, state.epoch, None if copy else last_weights)
         is_current = self.is_going | (len(latest) == 1)
         is_sound = is_current & [all_finite(member.parameters.values()) for member in latest]
         best = latest if all(is_sound) else self._members(BEST, state.best_epoch)
