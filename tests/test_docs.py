@@ -39,6 +39,8 @@ def run(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run_and_its_links_lead_somewhere(page, run):
     if code := blocks(page, "python"):
+        if "import torch" in code[0]:
+            needed("torch")
         run(sys.executable, "-c", "\n".join(code))
     for commands in blocks(page, "sh") if page.name != "README.md" else ():
         run("bash", "-ec", commands)

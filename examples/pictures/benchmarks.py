@@ -16,7 +16,7 @@ RESULTS = Path(__file__).parent.parent / "benchmarks" / "results"
 
 def draw_speed():
     seconds = pd.read_csv(RESULTS / "peers.csv").query("device == 'cpu'")
-    figure = Figure((9, 3.4), dpi=100, layout="constrained")
+    figure = Figure((10, 3.4), dpi=100, layout="constrained")
     axes, places = figure.subplots(), np.arange(len(seconds))
     for shift, name in enumerate(["gpunn", "JAX", "PyTorch", "scikit-learn"]):
         speeds = seconds["gpunn"] / seconds[name]

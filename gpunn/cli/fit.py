@@ -175,7 +175,7 @@ def _report(result: Result, table: FileTable, tests: list[FileTable]) -> None:
     if tests:
         report(tests[0].X, tests[0].y, whole, "Test")
     elif result.held_out:
-        title = "Held-out" if len(result.held_out) == 1 else "Members' held-out"
+        title = "Held-out" if len(result.held_out) == 1 else "Each network's held-out"
         report(X, y, result.held_out, title)
     else:
         say("These figures are from the training rows, so they flatter. Use --test.")

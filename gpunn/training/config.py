@@ -58,7 +58,9 @@ class Config:
     """An option is None until `resolve` has filled it in from the recipe and the data."""
 
     recipe: str = _option(
-        "auto, the default, races tabular, smooth and linear. There are also plain and classic.",
+        "A set of defaults. auto tries three briefly, and keeps the best: tabular for noisy tables, "
+        "smooth for functions with little noise, and linear. plain is like scikit-learn's MLP, and "
+        "classic is a small sigmoid network with plain gradient descent.",
         one_of(["auto", *RECIPES]),
         str,
     )
@@ -74,7 +76,8 @@ class Config:
         "Warn and use the CPU if the GPU cannot be used.", flag, bool, "local", default=False
     )
     engine: str = _option(
-        "eager, compiled, or auto to compile if the job repays it.",
+        "compiled, to turn the training step into machine code; eager, to call NumPy or CuPy for "
+        "each operation; or auto, to compile if the job is large enough to save time by it.",
         one_of(ENGINES),
         str,
         "local",
@@ -96,9 +99,9 @@ class Config:
         "adam, sgd, momentum or nesterov.", named(OPTIMIZERS, Optimizer), str
     )
     learning_rate: float = _option(
-        "The rate that the schedule multiplies.", real("a number above 0", lambda v: v > 0), float
+        "The size of the optimizer's steps.", real("a number above 0", lambda v: v > 0), float
     )
-    schedule: Schedule = _option("Such as constant or cosine.", named(SCHEDULES, Schedule), str)
+    schedule: Schedule = _option("How the learning rate changes over the run, such as constant or cosine.", named(SCHEDULES, Schedule), str)
     weight_decay: float = _option(
         "Decoupled decay, as in AdamW.", real("a number, 0 or more", lambda v: v >= 0), float
     )
@@ -108,12 +111,12 @@ class Config:
         float,
     )
     input_penalty: float = _option(
-        "An L2 penalty on tabular's input multipliers, which mutes the inputs that help little.",
+        "For the tabular recipe: how strongly to turn down the inputs that help little. Try 0.02.",
         real("a number, 0 or more", lambda v: v >= 0),
         float,
     )
     epochs: int = _option("The most passes over the rows.", whole(1), int)
-    batch_size: int = _option("Rows in a step, over all MPI ranks.", whole(1), int)
+    batch_size: int = _option("Rows in a step. With MPI, this is the total over all processes.", whole(1), int)
     shuffle: bool = _option("A new order of rows in each epoch.", flag, bool, default=True)
     validation: Any = _option(
         "The share of rows to hold out, or 0; in Python, also an (X, y) pair. The best epoch on "
@@ -122,8 +125,8 @@ class Config:
         float,
     )
     groups: Any = _option(
-        "Each row's group, such as its patient; on the command line, a column, which is then no "
-        "input. A group stays on one side of every split.",
+        "Each row's group, such as its patient. A group's rows are all held out, or all trained "
+        "on. On the command line, name a column; it is then not used as an input.",
         flag_type=str,
         scope="data",
     )
@@ -159,7 +162,7 @@ class Config:
         str,
         "local",
     )
-    seed: int = _option("Decides everything random.", whole(0), int, default=0)
+    seed: int = _option("The same seed gives the same random choices.", whole(0), int, default=0)
     dtype: str = _option("float32, the default, or float64.", checks.float_type, str)
     precision: str = _option(
         "full, or mixed to let large products round their inputs, for speed: to bfloat16 on a CPU "
@@ -178,7 +181,7 @@ class Config:
         satisfying("a function of one argument", callable),
         scope="local",
     )
-    members: int = _option("How many networks to train at once, and average.", whole(1), int)
+    members: int = _option("How many networks to train at once. The model averages their predictions.", whole(1), int)
     comm: Any = _option(
         "An mpi4py communicator, each of whose ranks passes its own share of the rows.",
         satisfying("an mpi4py communicator", lambda value: hasattr(value, "Allreduce")),
