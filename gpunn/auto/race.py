@@ -13,6 +13,7 @@ from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import Config
 from gpunn.training.dataset import prepare
 from gpunn.training.labelled import Labelled
+from gpunn.training.signals import attaching_model
 from gpunn.training.stages import finish
 from gpunn.training.trainer import Trainer
 from gpunn.training.trends import with_idle_dates_held
@@ -73,13 +74,11 @@ def _race(entries: dict[int, Config], sample: Labelled) -> list[_Pilot]:
     heats, in_units = heats_of(sample), len({entry.loss for entry in entries.values()}) > 1
     for place, entry in entries.items():
         try:
-            runs = [run for heat in heats if (run := _run(place, entry, heat, in_units=in_units))]
+            with attaching_model(lambda _: _in_order(pilots)[0].model if pilots else None):
+                tried = [_run(place, entry, heat, in_units=in_units) for heat in heats]
         except DivergenceError:
             continue
-        except BaseException as error:
-            if pilots:
-                error.model = _in_order(pilots)[0].model  # type: ignore[attr-defined]
-            raise
+        runs = [run for run in tried if run]
         if any(run.has_learned for run in runs):
             pilots.append(replace(runs[0], losses=np.concatenate([run.losses for run in runs])))
     return _in_order(pilots)

@@ -38,7 +38,7 @@ class Search:
         count = 1 if self._usual.is_solved else count  # solving has already tried its penalties
         shapes = draw_trials(count, self._given, self._usual)
         self._trials = [trial for trials in shapes for trial in trials]
-        try:
+        with signals.attaching_model(lambda _: self._best_model()):
             try:
                 with signals.deadline(search_end):
                     finalists = self._finalists(shapes)
@@ -46,10 +46,6 @@ class Search:
                 finalists = ranked(self._trials) or self._trials
             final = self._final(finalists)
             result = run_stages(final, prepare(self._data, final), self._checkpoint)
-        except BaseException as error:
-            if self._best_so_far:
-                error.model = self._with_trials(self._best_so_far[1])  # type: ignore[attr-defined]
-            raise
         return replace(result, model=self._with_trials(result.model))
 
     def run_until(self, end: float, count: int) -> Result:
@@ -141,6 +137,9 @@ class Search:
         held = given.validation or usual.validation or _HELD_SHARE
         config = self._data.resolve(replace(given, epochs=epochs, members=count, validation=held))
         return with_a_member_for_each(config, chosen)
+
+    def _best_model(self) -> Model | None:
+        return self._with_trials(self._best_so_far[1]) if self._best_so_far else None
 
     def _with_trials(self, model: Model) -> Model:
         sound = ranked(self._trials)

@@ -58,9 +58,9 @@ class Config:
     """An option is None until `resolve` has filled it in from the recipe and the data."""
 
     recipe: str = _option(
-        "A set of defaults. auto tries three briefly, and keeps the best: tabular for noisy tables, "
-        "smooth for functions with little noise, and linear. plain is like scikit-learn's MLP, and "
-        "classic is a small sigmoid network with plain gradient descent.",
+        "A set of defaults. auto tries three briefly, and keeps the best: tabular for noisy "
+        "tables, smooth for functions with little noise, and linear. plain is like scikit-learn's "
+        "MLP, and classic is a small sigmoid network with plain gradient descent.",
         one_of(["auto", *RECIPES]),
         str,
     )
@@ -101,7 +101,11 @@ class Config:
     learning_rate: float = _option(
         "The size of the optimizer's steps.", real("a number above 0", lambda v: v > 0), float
     )
-    schedule: Schedule = _option("How the learning rate changes over the run, such as constant or cosine.", named(SCHEDULES, Schedule), str)
+    schedule: Schedule = _option(
+        "How the learning rate changes over the run, such as constant or cosine.",
+        named(SCHEDULES, Schedule),
+        str,
+    )
     weight_decay: float = _option(
         "Decoupled decay, as in AdamW.", real("a number, 0 or more", lambda v: v >= 0), float
     )
@@ -116,7 +120,9 @@ class Config:
         float,
     )
     epochs: int = _option("The most passes over the rows.", whole(1), int)
-    batch_size: int = _option("Rows in a step. With MPI, this is the total over all processes.", whole(1), int)
+    batch_size: int = _option(
+        "Rows in a step. With MPI, this is the total over all processes.", whole(1), int
+    )
     shuffle: bool = _option("A new order of rows in each epoch.", flag, bool, default=True)
     validation: Any = _option(
         "The share of rows to hold out, or 0; in Python, also an (X, y) pair. The best epoch on "
@@ -181,7 +187,9 @@ class Config:
         satisfying("a function of one argument", callable),
         scope="local",
     )
-    members: int = _option("How many networks to train at once. The model averages their predictions.", whole(1), int)
+    members: int = _option(
+        "How many networks to train at once. The model averages their predictions.", whole(1), int
+    )
     comm: Any = _option(
         "An mpi4py communicator, each of whose ranks passes its own share of the rows.",
         satisfying("an mpi4py communicator", lambda value: hasattr(value, "Allreduce")),

@@ -34,6 +34,17 @@ def is_overdue() -> bool:
     return monotonic() > _deadline.get()
 
 
+@contextlib.contextmanager
+def attaching_model(best_so_far: Callable[[BaseException], Any]) -> Iterator[None]:
+    """Give any exception from this context a `model`, unless `best_so_far` returns None."""
+    try:
+        yield
+    except BaseException as error:
+        if (model := best_so_far(error)) is not None:
+            error.model = model  # type: ignore[attr-defined]
+        raise
+
+
 def raise_for(number: int, frame: object = None) -> NoReturn:
     raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
 

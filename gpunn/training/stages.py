@@ -64,7 +64,7 @@ def run_stages(
         scores = trainer.state.best_score
         close = list(compress(model.fitted.members, scores - scores.min() <= _CLOSE * abs(scores)))
         model = Model(replace(model.fitted, members=close), model.device)
-    try:
+    with signals.attaching_model(lambda _: model):
         model = Model(with_idle_dates_held(model.fitted, trainer), model.device)
         model = Model(calibrated(model.fitted, trainer), model.device)
         encoding = model.fitted.encoding
@@ -76,9 +76,6 @@ def run_stages(
             trainer.state.temperature = temperature
             model = finish(trainer, checkpoint, refit)
         warn_if_useless(model.fitted, trainer)
-    except BaseException as error:
-        error.model = model  # type: ignore[attr-defined]
-        raise
     fitted = replace(model.fitted, encoding=encoding, intervals=intervals)
     return Result(Model(fitted, model.device), held_out)
 
@@ -145,11 +142,8 @@ def finish(
         model = trainer.fit(
             after_epoch if has_callback else None, after_steps, calibrates=calibrates
         )
-    try:
+    with signals.attaching_model(lambda _: model):
         if pending:
             signals.raise_for(pending[0])
         fitted = ranks.first(model).fitted  # unlike processors may have rounded differently
-    except BaseException as error:
-        error.model = model  # type: ignore[attr-defined]
-        raise
     return Model(replace(fitted, loss=config.loss), trainer.plan.device)

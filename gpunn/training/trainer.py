@@ -17,6 +17,7 @@ from gpunn.network.epoch import BEST, FORMER_BEST
 from gpunn.network.schedules import Cyclic
 from gpunn.network.training_aids import without_aids
 from gpunn.seeds import generator
+from gpunn.training import signals
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
 from gpunn.training.divergence import DivergenceWatch, all_finite
@@ -79,21 +80,18 @@ class Trainer:
         self, after_epoch: Hook = None, after_steps: Hook = None, *, calibrates: bool = True
     ) -> Model:
         """`run`, and the model that comes of it: on the exception, if it ends in one."""
-        try:
-            last_weights = self.run(after_epoch, after_steps)
+        with signals.attaching_model(self._model_after):
+            try:
+                last_weights = self.run(after_epoch, after_steps)
+            except DivergenceError as error:
+                rate = np.max(self.config.learning_rate)
+                advice = "" if self.config.encodes else ", or scale the inputs and targets"
+                error.args = (f"{error} Pass a learning_rate below {rate:g}{advice}.",)
+                raise
             if self.validation and self.config.calibrates and calibrates:
                 with self.plan.device.current():
                     self.state.temperature = self.validation.calibrate()
             return self.model(self.kept(last_weights))
-        except DivergenceError as error:
-            rate = np.max(self.config.learning_rate)
-            advice = "" if self.config.encodes else ", or scale the inputs and targets"
-            error.args = (f"{error} Pass a learning_rate below {rate:g}{advice}.",)
-            error.model = self.model(self._salvaged())
-            raise
-        except BaseException as error:
-            error.model = self.model()  # type: ignore[attr-defined]
-            raise
 
     def run(self, after_epoch: Hook = None, after_steps: Hook = None) -> Stacked:
         """Train until done, or until `after_epoch` returns True, and return the last weights.
@@ -252,6 +250,9 @@ class Trainer:
             )
             for member, history in enumerate(self.state.history)
         ]
+
+    def _model_after(self, error: BaseException) -> Model:
+        return self.model(self._salvaged() if isinstance(error, DivergenceError) else None)
 
     def _salvaged(self) -> list[Member]:
         """The best members after divergence. An epoch's last steps may have spoiled its weights

@@ -41,7 +41,7 @@ def test_it_finds_a_better_rate_and_drops_the_weak_in_rounds(capsys):
 
 
 def test_it_races_first_and_tries_a_wider_shape():
-    model = gpunn.tune(*curve(), trials=4)
+    model = gpunn.tune(*curve(), trials=4, epochs=300)
     assert model.recipe == "smooth"
     assert set(model.trials["hidden"]) == {(96, 96, 96), (192, 192, 192)}
     assert model.score(*curve(seed=1)) > 0.95 and gpunn.train(*blobs(60), epochs=1).trials is None

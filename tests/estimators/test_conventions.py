@@ -10,6 +10,7 @@ from gpunn.sklearn import MLPClassifier, MLPRegressor, TabularClassifier, Tabula
 from tests.helpers import DATA, blobs, curve
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+QUICK = {"epochs": 12, "members": 2, "engine": "eager"}  # all three recipes still race
 
 
 def excepted(estimator):
@@ -19,7 +20,7 @@ def excepted(estimator):
 
 
 @parametrize_with_checks(
-    [MLPClassifier(), MLPRegressor(), TabularClassifier(), TabularRegressor()],
+    [MLPClassifier(), MLPRegressor(), TabularClassifier(**QUICK), TabularRegressor(**QUICK)],
     expected_failed_checks=excepted,
 )
 def test_scikit_learns_checks(estimator, check):

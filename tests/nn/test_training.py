@@ -1,5 +1,6 @@
 """All that `train` and a model do, they do with any layers."""
 
+import functools
 import pickle
 
 import numpy as np
@@ -177,11 +178,16 @@ def test_a_bare_activation_and_loss_are_compiled_and_match_built_in_ones():
     np.testing.assert_allclose(derived.predict_proba(blobs()[0]), written.predict_proba(blobs()[0]))
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_forward_is_predict_in_the_library_of_its_rows(task, lib):
+@functools.cache
+def numbers_and_their_model(task):
     (table, amounts), (target, options) = mixed(), TASKS[task]
     numbers = table.select_dtypes("number").select_dtypes(exclude="timedelta").to_numpy(float)
-    model = gpunn.train(numbers, target(amounts), **{"epochs": 2, "members": 2} | options)
+    return numbers, gpunn.train(numbers, target(amounts), **{"epochs": 2, "members": 2} | options)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_forward_is_predict_in_the_library_of_its_rows(task, lib):
+    numbers, model = numbers_and_their_model(task)
     expected = (model.predict if model.task == "regression" else model.predict_proba)(numbers)
     is_jax = "jax" in lib.xp.__name__
     found = (needed("jax").jit(model.forward) if is_jax else model.forward)(lib.put(numbers))

@@ -214,6 +214,7 @@ def test_calibrating_thousands_of_classes_holds_no_table_of_every_probability():
         y[:4000],
         task="classification",
         validation=(X[:20_000], y[:20_000]),
+        recipe="tabular",
         hidden=4,
         epochs=1,
     )
