@@ -23,7 +23,7 @@ from gpunn.network.losses import BinaryCrossEntropy, CrossEntropy, Huber, Quanti
 from gpunn.network.optimizers import SGD, Adam
 from gpunn.network.schedules import Cosine, Cyclic, Exponential, Linear
 from gpunn.public import pickle_by_public_name
-from gpunn.training.stages import Epoch
+from gpunn.training.supervision import Epoch
 
 __version__ = "0.2.0"
 __all__ = [

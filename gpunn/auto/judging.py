@@ -22,21 +22,19 @@ _QUARTILES, _QUARTILE_ROWS = (0.25, 0.5, 0.75), 1000
 _CHUNK_CELLS = 2**20  # of outputs
 
 
-class Heat(NamedTuple):
-    """Rows for a pilot to learn from and hold out, and any beyond them that it is tried on too."""
-
-    data: Labelled
-    edge: Labelled | None = None
+class PilotSplit(NamedTuple):
+    data: Labelled  # the rows that a pilot learns from, or holds out at random
+    beyond: Labelled | None = None  # far-out or late rows, on which it is only judged
 
 
-def heats_of(data: Labelled) -> list[Heat]:
+def pilot_splits(data: Labelled) -> list[PilotSplit]:
     """Splits that test extrapolation: to the far end of long tails, and to the latest dates.
 
     The latest rows may show effects that no others do, so only the second split keeps them back.
     """
     encoding, ranks = data.encoding, data.ranks
     if data.pair or data.sparse_inputs or not encoding.numeric:
-        return [Heat(data)]
+        return [PilotSplit(data)]
     with device_of(data.table).current():
         parts = encoding.numbers_of(data.table, data.kept)
         numbers = np.concatenate([to_host(part)[:, : len(encoding.numeric)] for part in parts])
@@ -45,19 +43,19 @@ def heats_of(data: Labelled) -> list[Heat]:
         low, median, high = np.nanquantile(sample, _QUARTILES, axis=0)
         spreads = np.where(high > low, high - low, np.inf)
         distances = np.nan_to_num(abs(numbers - median) / spreads).max(axis=1)
-    heats = [_without(data, _is_highest(distances, _FAR_SHARE, ranks) & (distances > _FAR))]
+    splits = [_without(data, _is_highest(distances, _FAR_SHARE, ranks) & (distances > _FAR))]
     if len(dates := np.unique(encoding.cycles.sources)):
         times = np.nan_to_num(numbers[:, dates], nan=-np.inf).max(axis=1)
         forecast = _without(data, _is_highest(times, _LATE_SHARE, ranks))
-        heats += [forecast] if forecast.edge else []
-    return heats
+        splits += [forecast] if forecast.beyond else []
+    return splits
 
 
-def _without(data: Labelled, is_edge: Host) -> Heat:
-    if not all(data.ranks.gather(0 < is_edge.sum() < len(is_edge))):
-        return Heat(data)
-    heat = Heat(data.take(np.flatnonzero(~is_edge)), data.take(np.flatnonzero(is_edge)))
-    return heat if heat.data.can_hold_out else Heat(data)
+def _without(data: Labelled, is_beyond: Host) -> PilotSplit:
+    if not all(data.ranks.gather(0 < is_beyond.sum() < len(is_beyond))):
+        return PilotSplit(data)
+    split = PilotSplit(data.take(np.flatnonzero(~is_beyond)), data.take(np.flatnonzero(is_beyond)))
+    return split if split.data.can_hold_out else PilotSplit(data)
 
 
 def _is_highest(values: Host, share: float, ranks: Ranks) -> Host:
@@ -67,9 +65,9 @@ def _is_highest(values: Host, share: float, ranks: Ranks) -> Host:
 
 @np.errstate(all="ignore")
 def row_losses(
-    trainer: Trainer, fitted: Fitted, edge: Labelled | None, *, in_units: bool
+    trainer: Trainer, fitted: Fitted, beyond: Labelled | None, *, in_units: bool
 ) -> list[Host]:
-    """Each held-out or edge row's loss times its weight: the pilot's, and that of its mean output.
+    """Each judged row's loss times its weight: for the pilot, and for its mean output.
 
     With `in_units`, it is the squared error in the user's units, by which unlike losses compare.
     """
@@ -96,11 +94,11 @@ def row_losses(
 
     found = list(map(of_member, fitted.parameters, data.held))
     found = [np.mean(found, axis=0)] if data.pair else found
-    if edge:
-        job = fitted.network, fitted.parameters, fitted.encoding, edge.table, CPU
-        with device_of(edge.table).current():
+    if beyond:
+        job = fitted.network, fitted.parameters, fitted.encoding, beyond.table, CPU
+        with device_of(beyond.table).current():
             outputs = to_host(map_outputs(*job, lambda x, z: z.swapaxes(0, 1))).swapaxes(0, 1)
-        y = data.targets.encode(edge.raw, "float64")
-        weight = np.ones((len(y), 1)) if edge.weight is None else edge.weight[:, None]
+        y = data.targets.encode(beyond.raw, "float64")
+        weight = np.ones((len(y), 1)) if beyond.weight is None else beyond.weight[:, None]
         found.append(np.mean([losses(z, y, weight) for z in outputs], axis=0))
     return data.ranks.pooled(*np.concatenate(found).T, most=POOLED_ROWS)

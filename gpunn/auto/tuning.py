@@ -14,7 +14,8 @@ from gpunn.training.checkpoint import Checkpoint
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset, prepare
 from gpunn.training.labelled import Labelled
-from gpunn.training.stages import MAIN, Result, finish, run_stages, saved_state
+from gpunn.training.stages import MAIN, Result, run_stages, saved_state
+from gpunn.training.supervision import fit_supervised
 from gpunn.training.trainer import Trainer
 
 _ROUND_ENDS = 1 / 5, 7 / 15, 1  # of the epochs: where a cyclic schedule rests
@@ -94,7 +95,7 @@ class Search:
             try:
                 if self._is_settled and trainer.epochs_left:
                     raise signals.OutOfTime
-                finish(trainer, self._checkpoint, title, calibrates=False)
+                fit_supervised(trainer, self._checkpoint, title, calibrates=False)
             finally:
                 self._record(trials, trainer)
             sound = ranked(trials)

@@ -221,12 +221,6 @@ class Config:
     # A checkpoint holds no encoding, so a run that 0.2.0 began must go on with 0.2.0's inputs.
     resumes_format_2: bool = False
     is_pilot: bool = False  # one that is too short to repay compiling for a GPU runs on the CPU
-    pilot_share: float = 0.3  # of the epochs, for its pilot in a race
-    preference: int = 1  # among pilots that do about as well, the lowest wins
-    halves_to_come: int = (
-        0  # its full run should repeat the gain of its pilot's second half so often
-    )
-    handicap: float = 0.0  # the share added to its pilot's loss, as it gains less from its ensemble
     muted: tuple[int, ...] = ()  # numeric inputs that screening left out, by their place
     solved_rows: int = 0  # its first weights are solved for, on up to so many rows
     is_solved: bool = False  # and they are its last, so its one epoch takes no step

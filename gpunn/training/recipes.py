@@ -91,10 +91,6 @@ def smooth(task: Task, rows: int) -> Values:
         "validation": min(max(0.1, _FOR_INTERVALS / rows), 0.25, _MOST_HELD / rows),
         "rival_decay": 0.05,
         "stalls": False,
-        "pilot_share": 0.1,
-        "preference": 2,
-        "halves_to_come": 2,
-        "handicap": 0.1,
     }
 
 
@@ -103,9 +99,6 @@ def linear(task: Task, rows: int) -> Values:
         "hidden": (),
         "inits": ("glorot", "zero"),
         "learning_rate": 0.02,
-        "pilot_share": 0.25,
-        "preference": 0,
-        "handicap": 0.03,
     }
 
 

@@ -28,8 +28,10 @@ def embeddings():
 @pytest.fixture
 def pilots(monkeypatch):
     """The trainer of each pilot."""
-    seen, finish = [], race.finish
-    monkeypatch.setattr(race, "finish", lambda trainer: seen.append(trainer) or finish(trainer))
+    seen, finish = [], race.fit_supervised
+    monkeypatch.setattr(
+        race, "fit_supervised", lambda trainer: seen.append(trainer) or finish(trainer)
+    )
     return seen
 
 
@@ -115,14 +117,14 @@ def test_a_checkpoint_names_the_winner(tmp_path, pilots):
 
 
 def test_ctrl_c_during_the_race_gives_the_best_pilot(monkeypatch):
-    finish = race.finish
+    finish = race.fit_supervised
 
     def interrupted(trainer):
         if trainer.config.recipe == "linear":
             os.kill(os.getpid(), signal.SIGTERM)
         return finish(trainer)
 
-    monkeypatch.setattr(race, "finish", interrupted)
+    monkeypatch.setattr(race, "fit_supervised", interrupted)
     with pytest.raises(SystemExit) as caught:
         gpunn.train(*curve())
     assert caught.value.model.recipe == "smooth" and caught.value.model.score(*curve()) > 0.9

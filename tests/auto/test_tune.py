@@ -64,7 +64,7 @@ def test_a_trial_that_diverges_is_dropped_and_the_rest_go_on(monkeypatch, engine
 def test_a_stopped_search_gives_the_best_so_far_and_goes_on_from_its_checkpoint(
     tmp_path, monkeypatch
 ):
-    finish, options = tuning.finish, SMALL | {"checkpoint": tmp_path / "run.state"}
+    finish, options = tuning.fit_supervised, SMALL | {"checkpoint": tmp_path / "run.state"}
 
     def interrupted(trainer, *arguments, **keywords):
         if trainer.config.title.startswith("Round 3"):
@@ -72,7 +72,7 @@ def test_a_stopped_search_gives_the_best_so_far_and_goes_on_from_its_checkpoint(
         return finish(trainer, *arguments, **keywords)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit) as caught:
-        patch.setattr(tuning, "finish", interrupted)
+        patch.setattr(tuning, "fit_supervised", interrupted)
         gpunn.tune(*curve(), **options)
     assert (
         caught.value.model.score(*curve()) > 0.7 and caught.value.model.trials["epochs"].max() == 14
