@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from sklearn.datasets import load_digits
 
 import gpunn
 from gpunn import nn
@@ -36,6 +35,12 @@ def fresh_code():
     yield
     for cache in caches:
         cache.cache_clear()
+
+
+def real_digits():
+    from sklearn.datasets import load_digits  # Arm's test environment lacks it
+
+    return load_digits(return_X_y=True)
 
 
 def target_of(vector_bytes, dtype="float32", **more):
@@ -123,7 +128,7 @@ def test_a_product_skips_the_sparser_operand_or_none(densities, route, monkeypat
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_training_on_pixels_has_the_same_bits_with_and_without_skipping(threads, monkeypatch):
-    X, y = load_digits(return_X_y=True)
+    X, y = real_digits()
     options = {"recipe": "plain", "hidden": (200, 200, 200), "batch_size": 700, "epochs": 1}
     options |= {"engine": "compiled", "threads": threads, "dropout": 0.2}
     written, write = [], skipping.write_product
@@ -177,7 +182,7 @@ def test_mixed_precision_learns_real_digits_as_well(in_a_crew, has_bfloat16, mon
         processor = replace(jit.host(), cache_bytes=2**16)
         monkeypatch.setattr(jit, "host", lambda: processor)
         monkeypatch.setattr(split, "_CREW_WORK", 1)
-    X, y = load_digits(return_X_y=True)
+    X, y = real_digits()
     options = {"recipe": "plain", "hidden": (128, 128), "epochs": 30, "engine": "compiled"}
     mixed, *full = (
         gpunn.train(X[:1200] / 16, y[:1200], precision=precision, seed=seed, threads=2, **options)
