@@ -24,12 +24,13 @@ class Traits(NamedTuple):
     # and gains from that. The other recipes gain less.
     handicap: float = 0.0
     # With little noise, its full run repeats the gain of its pilot's second half so many times.
+    # For smooth, this is the median over smooth functions and networks of several sizes.
     repeated_gains: int = 0
 
 
 _TRAITS = {
     "linear": Traits(epoch_share=0.25, complexity=0, handicap=0.03),
-    "smooth": Traits(epoch_share=0.1, complexity=2, handicap=0.1, repeated_gains=2),
+    "smooth": Traits(epoch_share=0.1, complexity=2, handicap=0.1, repeated_gains=5),
 }
 
 

@@ -38,6 +38,13 @@ def test_a_pilot_that_is_still_gaining_wins_only_if_there_is_little_noise(consta
     assert order(score("tabular", 1, constant=constant), gaining)[0] == winner
 
 
+@pytest.mark.parametrize(("loss", "winner"), [(2.2, "smooth"), (10, "tabular")])
+def test_a_gaining_pilot_may_come_from_behind_but_not_from_far_behind(loss, winner):
+    """Measured on sin(ab) + c, where smooth ends ahead with widths (64, 64) and behind with 32."""
+    gaining = score("smooth", loss, constant=300, second_half_ratio=0.73)
+    assert order(score("tabular", 1, constant=300), gaining)[0] == winner
+
+
 @pytest.mark.parametrize(("loss", "drops"), [(0.97, False), (0.9, True)])
 def test_columns_are_dropped_only_for_a_clear_gain(loss, drops):
     scores = [score("tabular", loss, wobble=1, drops_columns=True), score("tabular", 1)]
