@@ -40,6 +40,8 @@ class Job:
     is_shared: bool = False  # its sums are added to those of other processes
     measures: bool = False  # `adjust` also gets the sum SQUARED_NORM
     precision: str = "full"  # "mixed" lets products round their operands, if that is faster
+    # The variables with a row for each input, if an engine may add inputs and rows that are 0.
+    input_variables: frozenset[str] = frozenset()
 
     @property
     def members(self) -> int:

@@ -1,10 +1,9 @@
 """One step of training: `gradients` sums over rows, then `adjust` moves the parameters.
 
 Settings that may differ between members are (1, 1) variables: "learning_rate", and if they are
-there, "weight_decay", "dropout", "l2" and "input_penalty".
+there, "weight_decay", "dropout", "l2", "input_penalty", and each parameter's RATE_RATIO.
 """
 
-import math
 from dataclasses import dataclass
 
 from array_api_compat import device
@@ -16,12 +15,10 @@ from gpunn.network.losses import Loss
 from gpunn.network.network import Network, own_parts
 from gpunn.network.optimizers import Optimizer
 from gpunn.network.own import Own
-from gpunn.network.parameters import Parameter
 from gpunn.network.sums import column_sum, row_sum, sum_by_id
 from gpunn.options import is_built_in
 
-_USUAL_FAN_IN = 256  # whose weights take the learning rate as it is
-_RATE_RATIOS = {"bias": 1.6, "multiplier": 96.0, "other": 1.0}
+RATE_RATIO = ".rate_ratio"  # after a parameter's name: its learning rate over the run's
 _PENALTIES = {"weight": "l2", "multiplier": "input_penalty"}  # the variable that weighs each L2
 
 
@@ -66,7 +63,6 @@ class TrainingStep:
     least_weight: float = 0.0  # a batch lighter than this takes a step that much smaller
     may_be_empty: bool = False  # some batch may have a total weight of 0
     first_position: int = 0  # where this process's rows start in a batch shared with others
-    has_own_rates: bool = False  # each parameter has, by its role
     takes_classes: bool = True  # a y that is narrower than the output holds class numbers
 
     @property
@@ -131,13 +127,14 @@ class TrainingStep:
         decay = variables["weight_decay"] * rate if "weight_decay" in variables else None
         changed = {"step": variables["step"] + 1}
         for name, parameter in self.network.parameters.items():
+            ratio = variables.get(name + RATE_RATIO)
             moved = adjusted(
                 name,
                 variables,
                 self.objective_gradient(name, variables, sums, xp),
                 self.optimizer,
                 step=changed["step"],
-                rate=rate * _rate_ratio(parameter) if self.has_own_rates else rate,
+                rate=rate if ratio is None else rate * ratio,
                 decay=decay if parameter.decays else None,
                 xp=xp,
             )
@@ -151,10 +148,3 @@ class TrainingStep:
 
 def only_where(condition: Array, changed: Arrays, variables: Arrays, xp: Namespace) -> Arrays:
     return {name: xp.where(condition, new, variables[name]) for name, new in changed.items()}
-
-
-def _rate_ratio(parameter: Parameter) -> float:
-    """A parameter's learning rate over the run's, as in RealMLP (Holzmüller and others, 2024)."""
-    if parameter.role == "weight":
-        return math.sqrt(_USUAL_FAN_IN / parameter.shape[0])
-    return _RATE_RATIOS[parameter.role]

@@ -1,5 +1,6 @@
 """What `train` adds to a network while it trains. No parameter's name changes."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +14,8 @@ from gpunn.network.parameters import Parameter, constant
 from gpunn.network.sums import row_sum
 
 MULTIPLIER = "0.multiplier"
+_USUAL_FAN_IN = 256  # a weight with this many inputs takes the learning rate as it is
+_RATE_RATIOS = {"bias": 1.6, "multiplier": 96.0, "other": 1.0}
 
 
 @dataclass(frozen=True, repr=False)
@@ -80,6 +83,13 @@ def without_aids(parameters: Arrays) -> Arrays:
     if MULTIPLIER in plain:
         plain["0.weight"] = plain.pop(MULTIPLIER) * plain["0.weight"]
     return plain
+
+
+def rate_ratio(parameter: Parameter) -> float:
+    """A parameter's learning rate over the run's, as in RealMLP (Holzmüller and others, 2024)."""
+    if parameter.role == "weight":
+        return math.sqrt(_USUAL_FAN_IN / parameter.shape[0])
+    return _RATE_RATIOS[parameter.role]
 
 
 def _multiplied(parameters: Arrays) -> Arrays:

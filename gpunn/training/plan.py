@@ -15,12 +15,13 @@ from gpunn.engines.summing import SummingEngine
 from gpunn.engines.threads import default_threads
 from gpunn.errors import InputError
 from gpunn.network.containers import Sequential
-from gpunn.network.epoch import AVERAGE, EpochEnd
+from gpunn.network.epoch import AVERAGE, BEST, FORMER_BEST, EpochEnd
 from gpunn.network.layers import Dense
 from gpunn.network.losses import SkippingGaps
 from gpunn.network.network import Network, perceptron
-from gpunn.network.step import TrainingStep
+from gpunn.network.step import TrainingStep, moment_names
 from gpunn.network.training_aids import with_aids
+from gpunn.options import is_built_in
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
 from gpunn.training.order import Batches
@@ -56,7 +57,6 @@ class Plan:
             config.least_weight,
             may_be_empty=not (config.least_weight or weight is None or weight.all()),
             first_position=batches.first_position,
-            has_own_rates=config.has_own_rates,
         )
 
     def start_engine(self, variables: Stacked) -> tuple[Any, int]:
@@ -77,6 +77,7 @@ class Plan:
             self.source.is_sparse,
             is_shared=data.ranks.size > 1,
             precision=config.precision,
+            input_variables=self._input_variables(),
         )
         repays = self._cost.repays_compiling(config.epochs * self.batches.steps, device)
         engine = start_engine(job, config.engine, device, self.threads, repays)
@@ -84,6 +85,18 @@ class Plan:
         shape = config.members, steps, self.batches.size
         steps = min(data.ranks.gather(self.source.steps_at_a_time(shape)))
         return (engine if data.ranks.size == 1 else SummingEngine(engine, data.ranks)), steps
+
+    def _input_variables(self) -> frozenset[str]:
+        """A dense first layer's weight and multipliers, with their moments and copies."""
+        network, optimizer = self.step.network, self.step.optimizer
+        # A user's optimizer might turn a gradient of 0 into NaN.
+        if not (network.starts_dense and is_built_in(type(optimizer))):
+            return frozenset()
+        names = []
+        for name in map(network.leaves[0].name_of, ("weight", "multiplier")):
+            copies = [prefix + name for prefix in (AVERAGE, BEST, FORMER_BEST)]
+            names += [name, *copies, *moment_names(name, optimizer)]
+        return frozenset(names)
 
     def _choose_device(self) -> tuple[Device, int | None]:
         config, ranks, home = self.config, self.data.ranks, device_of(self.data.examples.table)

@@ -13,6 +13,8 @@ from gpunn.errors import InputError
 from gpunn.interface import Arrays
 from gpunn.network.epoch import AVERAGE, BEST, FORMER_BEST, TEMPERATURES
 from gpunn.network.network import Network, first_product
+from gpunn.network.step import RATE_RATIO
+from gpunn.network.training_aids import rate_ratio
 from gpunn.seeds import generator
 from gpunn.tables.extension import old_inputs
 from gpunn.training.config import Config
@@ -66,6 +68,9 @@ class TrainState:
             for name, value in settings.items()
             if name == "learning_rate" or (value is not None and np.count_nonzero(value))
         }
+        if config.has_own_rates:
+            declared = step.network.parameters
+            settings |= {name + RATE_RATIO: rate_ratio(declared[name]) for name in declared}
         if config.calibrates:
             settings |= {"doubt": 0, **dict(zip(TEMPERATURES, TEMPERATURE_GRID))}
         for name, value in settings.items():

@@ -10,8 +10,8 @@ import pytest
 
 import gpunn
 from gpunn.bench.workloads import WORKLOADS
-from gpunn.engines.cuda.program import generate
-from gpunn.engines.trace.capture import trace_evaluation, trace_step
+from gpunn.engines.cuda.padding import Padding
+from gpunn.engines.cuda.program import program_for
 from tests.cuda.emulator import native
 from tests.cuda.test_on_cuda import CASES, SMALL
 from tests.helpers import blobs, targets_for
@@ -26,9 +26,7 @@ def sources_for(X, y, **options):
         contextlib.suppress(StopIteration),
     ):
         gpunn.train(X, y, **options | {"device": "cpu"})
-    job = start.call_args.args[0]
-    evaluation = job.evaluate and trace_evaluation(job, job.batch)
-    return generate(trace_step(job, job.batch), evaluation, job.members).module.sources
+    return program_for(Padding(start.call_args.args[0]).job).module.sources
 
 
 def compiled(source, architecture):

@@ -68,6 +68,16 @@ def assert_matches_cpu(X, y, engine="compiled", **options):
     return model
 
 
+@pytest.mark.parametrize("engine", ["one block", "slices", "tiles"], indirect=True)
+def test_tables_of_similar_widths_share_one_module(cupy, engine):
+    options = SMALL | {"recipe": "tabular", "members": 2, "dropout": 0}
+    for columns in 37, 38, 40:  # flags, so that each makes one input
+        X, y = blobs(90, columns)
+        model = assert_matches_cpu(X > 0, y, engine, **options)
+        assert model.members[0].parameters["0.weight"].shape == (columns, 9)
+    assert program.generate.cache_info().misses == 1
+
+
 CASES = [
     ("classes", 7, {"hidden": (33, 17), "activation": "relu", "dropout": 0.25}),
     (

@@ -19,29 +19,35 @@ class CallFormat:
                 unsigned keys[{self._keys}];
             }};
             // A place in x, y and the weights, taken as one matrix.
-            template <int INPUTS, int TARGETS, class Real>
-            __device__ Real* cell(Real* x, Real* y, Real* weight, size_t row, int column) {{
-                if (column < INPUTS) return x + row * INPUTS + column;
-                if (column < INPUTS + TARGETS) return y + row * TARGETS + column - INPUTS;
+            template <class Real>
+            __device__ Real* cell(
+                Real* x, Real* y, Real* weight, int inputs, int targets, size_t row, int column
+            ) {{
+                if (column < inputs) return x + row * inputs + column;
+                if (column < inputs + targets) return y + row * targets + column - inputs;
                 return weight + row;
             }}
             struct Call {{
                 const real *x, *y, *weight;
                 const int* order;
                 double* log;  // (entries, members, totals)
-                long long member_stride, step_stride, steps;
+                long long member_stride, step_stride, steps, inputs;
                 int cursors[{members}];  // each member's next step
 
                 __device__ const Step& step(int n) const {{ return ((const Step*)(this + 1))[n]; }}
 
                 // An absent row is the batch's first, with no weight.
+                // INPUTS may be more than x has, and those columns are 0.
                 template <int INPUTS, int TARGETS>
                 __device__ real batch_cell(size_t member, int cursor, int row, int column) const {{
                     const int* const batch = order + member * member_stride + cursor * step_stride;
                     const int own = batch[row], first = max(batch[0], 0);
                     const int picked = own < 0 ? first : own;
-                    const real value = *cell<INPUTS, TARGETS>(x, y, weight, picked, column);
-                    return own < 0 && column == INPUTS + TARGETS ? 0 : value;
+                    const int given = inputs, padding = INPUTS - given;
+                    const int source = column < given ? column : max(column - padding, 0);
+                    const real value = *cell(x, y, weight, given, TARGETS, picked, source);
+                    const bool is_padding = column >= given && column < INPUTS;
+                    return is_padding || (own < 0 && column == INPUTS + TARGETS) ? 0 : value;
                 }}
 
                 // Every load comes before any store, so that none waits for another.
@@ -56,7 +62,7 @@ class CallFormat:
             }};"""
         fields = [("rate", dtype), ("entry", "i4"), ("keys", "u4", self._keys)]
         self._step = np.dtype(fields, align=True)
-        self._call = np.dtype([("words", "i8", 8), ("cursors", "i4", members)], align=True)
+        self._call = np.dtype([("words", "i8", 9), ("cursors", "i4", members)], align=True)
 
     def size(self, steps: int) -> int:
         """In bytes."""
@@ -74,7 +80,7 @@ class CallFormat:
         words, steps = self.parts(content := np.zeros(self.size(len(rates)), np.uint8))
         _, dealt, batch = order.shape
         addresses = [array.data.ptr for array in (*block, order, log)]
-        words[:] = [*addresses, dealt * batch, batch * (dealt > 1), len(steps)]
+        words[:] = [*addresses, dealt * batch, batch * (dealt > 1), len(steps), block.x.shape[1]]
         steps["rate"], steps["keys"] = rates, keys[: self._keys].T
         steps["entry"] = np.searchsorted(starts, np.arange(len(steps)), side="right") - 1
         return content

@@ -14,8 +14,9 @@ from gpunn.engines.cuda.check import check_engine
 from gpunn.engines.cuda.levels import BlasProduct
 from gpunn.engines.cuda.loaded import LoadedModule
 from gpunn.engines.cuda.module import Launch
-from gpunn.engines.cuda.program import Steps, generate
-from gpunn.engines.trace.capture import SUM, trace_evaluation, trace_step
+from gpunn.engines.cuda.padding import Padding
+from gpunn.engines.cuda.program import Steps, program_for
+from gpunn.engines.trace.capture import SUM
 from gpunn.interface import Array
 
 _GRAPH_STEPS = (32, 4, 1)  # any number of steps is replayed from graphs of these lengths
@@ -36,8 +37,8 @@ class CudaEngine:
 
     def __init__(self, job: Job, device: Device) -> None:
         self.job, self._device = job, device
-        evaluation = trace_evaluation(job, job.batch) if job.evaluate else None
-        self._program = generate(trace_step(job, job.batch), evaluation, job.members)
+        self._padding = Padding(job)
+        self._program = program_for(self._padding.job)
         self._stream = _stream(device, threading.get_ident())
         with self._stream:
             self._loaded = LoadedModule(self._program.module, device)
@@ -81,10 +82,11 @@ class CudaEngine:
         steps = self._program.training
         with self._called(steps, block, order, np.zeros(1), keys, _WHOLE) as self._unread_log:
             self._launch(steps.gradients)
-        return {name.removeprefix(SUM): a for name, a in self.read(steps.trace.sums).items()}
+        sums = {name.removeprefix(SUM): a for name, a in self.read(steps.trace.sums).items()}
+        return self._padding.removed(sums)
 
     def adjust(self, sums: Stacked, rate: float) -> None:
-        steps = self._program.training
+        steps, sums = self._program.training, self._padding.added(sums)
         with self._stream:
             self._loaded.write({name: sums[name.removeprefix(SUM)] for name in steps.trace.sums})
             self._loaded.write({("copy", "rate"): np.array(rate)})
@@ -99,11 +101,11 @@ class CudaEngine:
 
     def read(self, names: Iterable[str]) -> Stacked:
         with self._stream:
-            return self._loaded.read(names)
+            return self._padding.removed(self._loaded.read(names))
 
     def write(self, values: Stacked) -> None:
         with self._stream:
-            self._loaded.write(values)
+            self._loaded.write(self._padding.added(values))
 
     @contextlib.contextmanager
     def _called(

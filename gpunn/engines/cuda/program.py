@@ -5,14 +5,14 @@ import sys
 
 import numpy as np
 
-from gpunn.engines.base import Block
+from gpunn.engines.base import Block, Job
 from gpunn.engines.cuda.call import CallFormat
 from gpunn.engines.cuda.levels import BlasProduct, Level, Levels, slice_height, stages_of
 from gpunn.engines.cuda.memory import Layout
 from gpunn.engines.cuda.module import Launch, Module
 from gpunn.engines.cuda.tasks import SHARED_BYTES, THREADS, WARP, Task, copying, on_one_thread
 from gpunn.engines.cuda.updates import merged_by_id, squared_norm, updates_in_place
-from gpunn.engines.trace.capture import IDS, SUM, VALUES, StepTrace
+from gpunn.engines.trace.capture import IDS, SUM, VALUES, StepTrace, trace_evaluation, trace_step
 from gpunn.engines.trace.fusion import fuse
 from gpunn.engines.trace.ir import SCALAR, Graph
 
@@ -80,9 +80,9 @@ class Steps:
     def _gather(self, memory: Layout, cursor: str, height: int | None) -> Task:
         """Copy the batch in, as if x, y and the weights were one matrix."""
         (rows, inputs), (_, targets) = self.trace.rows["x"], self.trace.rows["y"]
-        cell = f"cell<{inputs}, {targets}>"
-        target = f"*{cell}({', '.join(map(memory.pointer, Block._fields))}, row, column)"
-        source = f"call->batch_{cell}(member, {cursor}, row, column)"
+        arrays = ", ".join(map(memory.pointer, Block._fields))
+        target = f"*cell({arrays}, {inputs}, {targets}, row, column)"
+        source = f"call->batch_cell<{inputs}, {targets}>(member, {cursor}, row, column)"
         return copying((rows, inputs + targets + 1), source, target, height)
 
     def _copy_scalars(self, memory: Layout, cursor: str) -> Task:
@@ -151,3 +151,8 @@ def _inputs(graph: Graph) -> set[str]:
 
 
 generate = functools.lru_cache(maxsize=32)(Program)
+
+
+def program_for(job: Job) -> Program:
+    evaluation = trace_evaluation(job, job.batch) if job.evaluate else None
+    return generate(trace_step(job, job.batch), evaluation, job.members)

@@ -16,11 +16,10 @@ from gpunn.engines.cuda.engine import CudaEngine
 from gpunn.engines.cuda.forward import CompiledForward
 from gpunn.engines.cuda.loaded import LoadedModule
 from gpunn.engines.cuda.memory import upload, variables_layout
-from gpunn.engines.cuda.program import generate
+from gpunn.engines.cuda.program import program_for
 from gpunn.engines.cuda.uploads import Uploads
 from gpunn.engines.forward import FEW_ROWS
 from gpunn.engines.stepper import FixedCode, capacity_for
-from gpunn.engines.trace.capture import trace_step
 from gpunn.interface import Array, Forward
 
 _NO_WEIGHTS = np.ones(1)
@@ -31,7 +30,7 @@ class _Step:
 
     def __init__(self, job: Job, device: Device, variables: Array) -> None:
         CudaEngine(job, device)  # it checks the module, on variables of its own
-        program = generate(trace_step(job, job.batch), None, 1)
+        program = program_for(job)
         self.loaded = LoadedModule(program.module, device, variables)
         if job.precision == "mixed":
             self.loaded.allow_tf32()

@@ -56,7 +56,8 @@ class Uploads:
                 size = max(size, self._offsets[name] + place.nbytes)
             else:
                 addresses.append(array.data.ptr)
-        pinned.words[:] = *addresses, start + self._offsets["order"], log.data.ptr, 0, 0, 1
+        order, inputs = start + self._offsets["order"], batch[0].shape[1]
+        pinned.words[:] = *addresses, order, log.data.ptr, 0, 0, 1, inputs
         pinned.rate[0], pinned.keys[0] = rate, key
         self.on_device.data.copy_from_host_async(pinned.memory.ptr, size, stream)
         pinned.sent.record(stream)
