@@ -5,8 +5,8 @@ import re
 
 import gpunn
 import gpunn.sklearn
+from gpunn.auto.request import OPTIONS
 from gpunn.bench.report import Comparison
-from gpunn.training.config import OPTIONS
 
 HEADING = "# Reference\n\nEvery public name and keyword, from the docstrings."
 METHODS = "fit", "partial_fit", "predict", "predict_proba", "predict_log_proba", "score"

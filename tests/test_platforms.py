@@ -13,7 +13,7 @@ import pytest
 
 import gpunn
 from gpunn import files
-from gpunn.backend import host, ranks
+from gpunn.backend import host, mpi
 from gpunn.backend.device import CPU
 from gpunn.engines import threads
 from gpunn.engines.cpu import jit
@@ -172,19 +172,19 @@ class Mirror:
     ],
 )
 def test_ranks_share_out_the_cores_that_affinity_allows(others, expected, monkeypatch):
-    monkeypatch.setattr(ranks, "allowed_cores", lambda: set(range(8)))
-    monkeypatch.setattr(ranks.platform, "node", lambda: "here")
+    monkeypatch.setattr(mpi, "allowed_cores", lambda: set(range(8)))
+    monkeypatch.setattr(mpi.platform, "node", lambda: "here")
     monkeypatch.setattr("joblib.cpu_count", lambda: 8)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     comm = Mirror(1 + len(others))
     comm.allgather = lambda own: [own, *others]
-    assert threads.default_threads(ranks.Ranks(comm).neighbours.on_own_cores) == expected
+    assert threads.default_threads(mpi.MpiPool(comm).neighbours.processes_per_core) == expected
 
 
 @pytest.mark.parametrize("kind", ["amounts", "classes"])
 def test_a_ranks_memory_does_not_grow_with_the_ranks(kind, monkeypatch):
-    limits = "fitting._SHARED_TARGETS", "fitting._SAMPLE_CELLS", "target_scale._SAMPLE_ROWS"
-    for limit in *limits, "split._SHARED_GROUPS", "repeats._JUDGED_ROWS":
+    limits = "fitting._POOLED_TARGETS", "fitting._SAMPLE_CELLS", "target_scale._SAMPLE_ROWS"
+    for limit in *limits, "split._MOST_POOLED_GROUPS", "repeats._SAMPLE_ROWS":
         monkeypatch.setattr(f"gpunn.tables.{limit}", 8000)
     monkeypatch.setattr("gpunn.training.validation.POOLED_ROWS", 8000)
     X, y = curve(4000)

@@ -1,1 +1,1 @@
-"""What chooses for the user: the race between recipes, and `tune`."""
+"""`train` and `tune`, and all that they choose for the user. Begin at `fit`, in `api.py`."""

@@ -9,34 +9,40 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from gpunn.auto.candidates import Candidate
+from gpunn.auto.checking import check_data
+from gpunn.auto.fingerprint import captured_by, identity_of, settings_of
 from gpunn.auto.race import rank
+from gpunn.auto.request import OPTIONS, Request
 from gpunn.auto.tuning import Search
 from gpunn.backend.device import CPU
-from gpunn.backend.ranks import Ranks
+from gpunn.backend.mpi import pool_of
+from gpunn.backend.pool import Pool
 from gpunn.backend.selection import select
-from gpunn.errors import DivergenceError, GpunnWarning
+from gpunn.errors import DivergenceError, GpunnWarning, InputError
 from gpunn.model import Model
 from gpunn.options import real, whole
 from gpunn.tables.intake import as_table
 from gpunn.training import signals
+from gpunn.training.checked_data import CheckedData
 from gpunn.training.checkpoint import Checkpoint
-from gpunn.training.config import OPTIONS, Config
 from gpunn.training.dataset import prepare
-from gpunn.training.fingerprint import settings_of
-from gpunn.training.labelled import Labelled, label
 from gpunn.training.stages import Result, run_stages
 
 TRIALS = 48
 
 
 def takes_options(function: Any) -> None:
-    """Show `Config`'s options, in place of **options, in a function's signature and its help."""
-    *own, _ = (signature := inspect.signature(function)).parameters.values()
-    keyword = inspect.Parameter.KEYWORD_ONLY
-    options = [inspect.Parameter(name, keyword, default=getattr(Config, name)) for name in OPTIONS]
-    function.__signature__ = signature.replace(parameters=[*own, *options])
-    indents = {"initial_indent": " " * 8, "subsequent_indent": " " * 12}
-    lines = [textwrap.fill(f"{name}: {o.help}", 100, **indents) for name, o in OPTIONS.items()]  # type: ignore[arg-type]
+    """Show each of the options in a function's signature and its help, in place of **options."""
+    signature = inspect.signature(function)
+    *parameters, _ = signature.parameters.values()
+    lines = []
+    for name, option in OPTIONS.items():
+        default = getattr(Request, name)
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default))
+        text = f"{name}: {option.help}"
+        lines.append(textwrap.fill(text, 100, initial_indent=" " * 8, subsequent_indent=" " * 12))
+    function.__signature__ = signature.replace(parameters=parameters)
     function.__doc__ = (function.__doc__ or "").replace("{options}", "\n".join(lines).lstrip())
 
 
@@ -91,29 +97,32 @@ def fit(
     X: Any,
     y: Any,
     keywords: Mapping[str, Any],
-    preview: Callable[[Labelled], None] | None = None,
+    preview: Callable[[CheckedData], None] | None = None,
     trials: int = 0,
     seconds: float | None = None,
 ) -> Result:
-    """`train`, or with trials `tune`, which first shows `preview` how the data was understood."""
+    """`train`, or with `trials`, `tune`. `preview` sees the checked data before training."""
     limit = math.inf if seconds is None else real("above 0", lambda v: v > 0)("seconds", seconds)
-    end = time.monotonic() + limit
-    ranks = Ranks(Config.given({"comm": keywords.get("comm")}).comm)
-    with ranks.together(), signals.handled(), CPU.current():
-        given = _agreed(Config.given(keywords), ranks)
-        if given.device != "auto":  # a missing GPU is refused before the data is touched
-            select(given.device, fallback=given.fallback, place=ranks.neighbours.place)
-        ranks.require_same({"values of trials": trials})
-        path = given.checkpoint
-        checkpoint = Checkpoint(path, given, as_table(X), y, ranks, trials) if path else None
-        if checkpoint:
-            given = replace(given, resumes_format_2=checkpoint.first_format == 2)
-        data = label(X, y, given, ranks)
+    deadline = time.monotonic() + limit
+    # The pool comes first, so that one process's bad keyword stops the others too.
+    pool = pool_of(Request.of({"comm": keywords.get("comm")}).comm)
+    with pool.failing_together(), signals.handled(), CPU.current():
+        request = _agreed(Request.of(keywords), trials, pool)
+        if request.device != "auto":  # A missing GPU is refused before the data is touched.
+            select(request.device, fallback=request.fallback, place=pool.neighbours.place)
+        checkpoint = None
+        if request.checkpoint:
+            identity = identity_of(request, as_table(X), y, trials, pool)
+            checkpoint = Checkpoint(
+                request.checkpoint, identity, lambda: captured_by(request), pool
+            )
+        resumes_format_2 = checkpoint is not None and checkpoint.first_format == 2
+        data = check_data(X, y, request, pool, resumes_format_2=resumes_format_2)
         if preview:
             preview(data)
         try:
-            with signals.deadline(end):
-                return _fit_winner(given, data, checkpoint, trials, end)
+            with signals.deadline(deadline):
+                return _fit_winner(request, data, checkpoint, trials, deadline)
         except signals.OutOfTime as stop:
             message = (
                 f"The {seconds:g} seconds ran out before one model was trained to its end. This is "
@@ -124,38 +133,40 @@ def fit(
 
 
 def _fit_winner(
-    given: Config, data: Labelled, checkpoint: Checkpoint | None, trials: int, end: float
+    request: Request, data: CheckedData, checkpoint: Checkpoint | None, trials: int, deadline: float
 ) -> Result:
-    *candidates, last_resort = rank(given, data, checkpoint)
+    """Run the race's winner in full. If it diverges, run the next best."""
+
+    def run(candidate: Candidate) -> Result:
+        if not trials:
+            config = candidate.config_for(data)
+            return run_stages(config, prepare(data, config), checkpoint)
+        search = Search(candidate, data, checkpoint)
+        return search.run(trials) if deadline == math.inf else search.run_until(deadline, trials)
+
+    *candidates, last_resort = rank(request, data, checkpoint)
     for candidate in candidates:
         try:
-            return _fit_one(candidate, data, checkpoint, trials, end)
+            return run(candidate)
         except DivergenceError:
             if checkpoint:
                 checkpoint.drop_best_candidate()
-    return _fit_one(last_resort, data, checkpoint, trials, end)
+    return run(last_resort)
 
 
-def _fit_one(
-    given: Config, data: Labelled, checkpoint: Checkpoint | None, trials: int, end: float
-) -> Result:
-    if trials:
-        search = Search(given, data, checkpoint)
-        return search.run(trials) if end == math.inf else search.run_until(end, trials)
-    config = data.resolve(given)
-    return run_stages(config, prepare(data, config), checkpoint)
-
-
-def _agreed(given: Config, ranks: Ranks) -> Config:
-    """With rank 0's seed and start, once it is clear that the ranks ask for the same training."""
-    if ranks.size == 1:
-        return given
-    seed, weights, start = ranks.first((given.seed, given.weights, given.start))
-    progress = not ranks.rank and given.progress
-    given = replace(given, seed=seed, weights=weights, start=start, progress=progress)
-    settings = settings_of(given) | {
-        "checkpoint": bool(given.checkpoint),
-        "groups": given.groups is None,
+def _agreed(request: Request, trials: int, pool: Pool) -> Request:
+    """Check that all processes ask for the same training. The first gives the seed and start."""
+    if not pool.is_shared:
+        return request
+    seed, weights, start = pool.first((request.seed, request.weights, request.start))
+    progress = request.progress if pool.index == 0 else False
+    request = replace(request, seed=seed, weights=weights, start=start, progress=progress)
+    settings = settings_of(request) | {
+        "checkpoint": request.gives("checkpoint"),
+        "groups": request.gives("groups"),
+        "trials": trials,
     }
-    ranks.require_same({f"values of {name}": value for name, value in settings.items()})
-    return given
+    pool.require_same({f"values of {name}": value for name, value in settings.items()})
+    if len(set(pool.gather(request.gives("sample_weight")))) > 1:
+        raise InputError("Some ranks were given sample_weight, and some not. Give it to all.")
+    return request

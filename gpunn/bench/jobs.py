@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpunn.auto.api import train
+from gpunn.auto.fingerprint import digest, settings_of
+from gpunn.auto.recipes import RECIPES, USUAL_RECIPE
+from gpunn.auto.request import OPTIONS, Request
 from gpunn.backend.arrays import adopt, is_sparse
 from gpunn.backend.device import Device, Host, to_host
 from gpunn.bench.workloads import WORKLOADS, Workload
 from gpunn.errors import GpunnWarning, InputError
 from gpunn.options import whole
 from gpunn.tables.intake import as_array_or_frame, as_table, take_rows
-from gpunn.training.config import OPTIONS, Config
-from gpunn.training.fingerprint import digest, settings_of
-from gpunn.training.recipes import RECIPES
 
 _COMPARED_ROWS = 1000
 _SWEPT = "width", "batch_size", "rows", "threads", "members"
@@ -66,7 +66,7 @@ class TimedJob:
             given += pair
         if digests := [digest(data) for data in given if data is not None]:
             parts.append(f"checksum {digest(np.frombuffer(''.join(digests).encode(), 'u1'))[:8]}")
-        settings = settings_of(Config.given(self.options))
+        settings = settings_of(Request.of(self.options))
         shown = self.options.keys() - {"hidden" if swept == "width" else swept}
         parts += [f"{name}={value}" for name, value in settings.items() if name in shown]
         if swept == "width":
@@ -119,8 +119,8 @@ class TimedJob:
         return Outcome(model.device, model.engine, model.history["loss"], predict, model.recipe)
 
     def _depth(self) -> int:
-        settings = Config.given(self.options)
-        usual = RECIPES.get(settings.recipe, RECIPES["tabular"])("classification", 1)
+        settings = Request.of(self.options)
+        usual = RECIPES.get(settings.recipe or "", RECIPES[USUAL_RECIPE])("classification", 1)
         if settings.layers is not None:
             raise InputError("A sweep over width sets hidden, so it cannot go with layers.")
         return len(settings.hidden or usual["hidden"])

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from gpunn.auto.api import TRIALS, fit
+from gpunn.auto.request import OPTIONS, Request
 from gpunn.backend.selection import select
 from gpunn.cli import arguments as flags
 from gpunn.cli.curves import plot_curves
@@ -28,8 +29,7 @@ from gpunn.cli.terminal import say
 from gpunn.figures import image_format
 from gpunn.model import Model, load
 from gpunn.training import signals
-from gpunn.training.config import OPTIONS, Config
-from gpunn.training.labelled import Labelled
+from gpunn.training.checked_data import CheckedData
 from gpunn.training.stages import Result
 
 Names = list[str] | None
@@ -38,15 +38,15 @@ _TRIALS_SHOWN = 5
 
 
 def _with_training_flags(command: Any) -> Any:
-    """Put a flag for each of `Config`'s options that has one in place of **options."""
-    *own, _ = inspect.signature(command).parameters.values()
+    """Put a flag for each option that has one, in place of **options."""
+    *parameters, _ = inspect.signature(command).parameters.values()
     for name, option in OPTIONS.items():
         if option.flag_type:
             flag = typer.Option(help=option.help, rich_help_panel=_TRAINING)
             annotation = Annotated[option.flag_type | None, flag]  # type: ignore[name-defined]
             keyword = inspect.Parameter.KEYWORD_ONLY
-            own.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
-    _set_parameters(command, own)
+            parameters.append(inspect.Parameter(name, keyword, default=None, annotation=annotation))
+    _set_parameters(command, parameters)
     return command
 
 
@@ -88,23 +88,23 @@ def train(
     if quantiles is not None:
         options["loss"] = flags.quantile_loss(quantiles, options["loss"])
     options["start"] = start_file and load(start_file)
-    config = Config.given(options)
-    select(config.device, fallback=config.fallback, worth_a_gpu=False)
+    request = Request.of(options)
+    select(request.device, fallback=request.fallback, worth_a_gpu=False)
     flags.check_outputs([output, plot, checkpoint], [file, test, start_file])
     if plot:
         image_format(plot)
     targets, given = split_names(target), flags.file_format(context.params)
     chosen = replace(given, categories=split_names(category), ignored=split_names(ignore))
     kept = [groups] if groups else []
-    if origin := config.origin:
-        table = read_for_model(file, origin.encoding, origin.targets, chosen, targets, kept)
+    if pretrained := request.pretrained:
+        table = read_for_model(file, pretrained.encoding, pretrained.targets, chosen, targets, kept)
     else:
-        table = read_for_training(file, targets, chosen, config.implied_task, kept)
+        table = read_for_training(file, targets, chosen, request.implied_task, kept)
     if groups:
         options["groups"] = as_groups(table)
     tests: list[FileTable] = []
 
-    def before_training(data: Labelled) -> None:
+    def before_training(data: CheckedData) -> None:
         describe_columns(data.encoding, data.targets)
         if test:  # a fault in this file should not cost a training run
             spelled = with_spellings(data.encoding, data.targets, table)
@@ -114,7 +114,7 @@ def train(
 
     def saved(model: Model, path: Path | None, what: str = "the model") -> bool:
         fitted = model.fitted
-        if not origin:
+        if not pretrained:
             encoding, targets = with_spellings(fitted.encoding, fitted.targets, table)
             fitted = replace(fitted, encoding=encoding, targets=targets)
         return save(Model(fitted), path, file, what)
@@ -124,16 +124,7 @@ def train(
         with signals.handled():
             result = fit(table.X, as_targets(table.y), options, before_training, trials, seconds)
             model = result.model
-            seconds, epochs = (
-                time.perf_counter() - start,
-                max(len(m.history["loss"]) for m in model.members),
-            )
-            where = f"{model.device} ({model.engine})"
-            say(f"Trained in {seconds:.1f} s on {where}; kept epoch {model.best_epoch} of {epochs}")
-            say(f"Recipe: {model.recipe}")
-            if model.trials is not None:
-                for line in model.trials.head(_TRIALS_SHOWN).to_string(index=False).splitlines():
-                    say(line)
+            _describe_training(model, time.perf_counter() - start)
             is_saved = not output or saved(model, output)
     except BaseException as error:
         is_asked = isinstance(error, KeyboardInterrupt | SystemExit)
@@ -168,6 +159,16 @@ _Seconds = Annotated[
 ]
 _seconds = _trials.replace(name="seconds", default=None, annotation=_Seconds)
 _set_parameters(tune, [*inspect.signature(train).parameters.values(), _trials, _seconds])
+
+
+def _describe_training(model: Model, seconds: float) -> None:
+    epochs = max(len(member.history["loss"]) for member in model.members)
+    where = f"{model.device} ({model.engine})"
+    say(f"Trained in {seconds:.1f} s on {where}; kept epoch {model.best_epoch} of {epochs}")
+    say(f"Recipe: {model.recipe}")
+    if model.trials is not None:
+        for line in model.trials.head(_TRIALS_SHOWN).to_string(index=False).splitlines():
+            say(line)
 
 
 def _report(result: Result, table: FileTable, tests: list[FileTable]) -> None:

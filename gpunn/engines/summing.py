@@ -1,19 +1,20 @@
-"""An engine that takes its steps in company with other MPI ranks' engines."""
+"""An engine that shares each batch with the engines of other processes."""
 
 from typing import Any
 
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.backend.ranks import Ranks
+from gpunn.backend.pool import Pool
 from gpunn.engines.base import Block, Engine, Meanwhile, Stacked, summed
 
 
 class SummingEngine:
-    """Sums gradients across ranks, between the two halves of each step."""
+    """Sums gradients over a pool of processes, between the two halves of each step."""
 
-    def __init__(self, engine: Engine, ranks: Ranks) -> None:
-        self._engine, self._ranks = engine, ranks
+    def __init__(self, engine: Engine, pool: Pool) -> None:
+        self._engine = engine
+        self._pool = pool
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._engine, name)
@@ -36,4 +37,4 @@ class SummingEngine:
         return summed({name: np.stack(each, axis=1) for name, each in totals.items()}, starts)
 
     def gradients(self, block: Block, order: Host, keys: Host) -> Stacked:
-        return self._ranks.sum_each(self._engine.gradients(block, order, keys))
+        return self._pool.sum_each(self._engine.gradients(block, order, keys))

@@ -34,8 +34,8 @@ class Sequential(Layer):
     ) -> tuple[Array, Any]:
         """Feedforward: through each layer in turn."""
         saved = []
-        for layer, own in zip(self.layers, self._by_layer(parameters)):
-            x, for_backward = layer.forward(own, x, xp, noise)
+        for layer, layer_parameters in zip(self.layers, self._by_layer(parameters)):
+            x, for_backward = layer.forward(layer_parameters, x, xp, noise)
             saved.append(for_backward)
         return x, saved
 
@@ -47,10 +47,13 @@ class Sequential(Layer):
         gradients: Arrays = {}
         for index, layer in reversed(list(enumerate(self.layers))):
             if index or inputs:
-                d_output, own = layer.backward(by_layer[index], saved[index], d_output, xp)
+                d_output, by_name = layer.backward(by_layer[index], saved[index], d_output, xp)
             else:
-                d_output, own = None, layer.gradients(by_layer[index], saved[index], d_output, xp)
-            gradients |= _named(self.first + index, own)
+                d_output, by_name = (
+                    None,
+                    layer.gradients(by_layer[index], saved[index], d_output, xp),
+                )
+            gradients |= _named(self.first + index, by_name)
         return d_output, gradients
 
     def gradients(self, parameters: Arrays, saved: Any, d_output: Array, xp: Namespace) -> Arrays:
@@ -112,8 +115,8 @@ class Sequential(Layer):
         gathered: dict[str, T] = {}
         for number, layer in enumerate(self.layers, self.first):
             with inside(number):
-                own, width = ask(layer, width)
-            gathered |= _named(number, own)
+                by_name, width = ask(layer, width)
+            gathered |= _named(number, by_name)
         return gathered, width
 
 
@@ -157,5 +160,5 @@ def inside(*path: int) -> Iterator[None]:
         raise LayerError(error.problem, (*path, *error.path)) from error.__cause__
 
 
-def _named(number: int, own: dict[str, T]) -> dict[str, T]:
-    return {f"{number}.{name}": value for name, value in own.items()}
+def _named(number: int, by_name: dict[str, T]) -> dict[str, T]:
+    return {f"{number}.{name}": value for name, value in by_name.items()}

@@ -137,7 +137,7 @@ def _with_reduced_axes(op: Operation, reduced: Array, xp: Namespace) -> Array:
 def _reduced_axes(op: Operation) -> tuple[int, ...]:
     axis, ndim = op.option("axis", 1), op.operands[0].ndim
     axes = range(ndim) if axis is None else [axis] if isinstance(axis, Integral) else axis
-    return tuple(int(own) % ndim for own in axes)
+    return tuple(int(number) % ndim for number in axes)
 
 
 def _sum(op: Operation, place: int, d: Array, xp: Namespace) -> Array:
@@ -169,14 +169,14 @@ def _getitem(op: Operation, place: int, d: Array, xp: Namespace) -> Array:
             "The derivative of indexing by an array cannot be derived. Use xp.take or xp.where."
         )
     taken = [range(length)[item] for length, item in zip(x.shape, items)]
-    taken = [own if isinstance(own, range) else range(own, own + 1) for own in taken]
+    taken = [places if isinstance(places, range) else range(places, places + 1) for places in taken]
     d = xp.reshape(d, tuple(map(len, taken)))
-    for axis, (own, length) in enumerate(zip(taken, x.shape)):
-        if own.step != 1:
-            ids = xp.asarray(list(own), device=device(d))
+    for axis, (places, length) in enumerate(zip(taken, x.shape)):
+        if places.step != 1:
+            ids = xp.asarray(list(places), device=device(d))
             d = _scattered(d, ids, length, axis, xp)
-        elif len(own) < length:
-            d = _padded(d, own.start, length - own.stop, axis, xp)
+        elif len(places) < length:
+            d = _padded(d, places.start, length - places.stop, axis, xp)
     return d
 
 

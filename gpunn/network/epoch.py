@@ -12,7 +12,9 @@ from gpunn.network.sums import column_sum, row_sum
 
 # These prefix the names of copies of the parameters.
 AVERAGE, BEST, FORMER_BEST = "average.", "best.", "former_best."
-TEMPERATURES = [f"temperature{index}" for index in range(7)]  # variables, if there are classes
+# These variables are there if class probabilities are calibrated.
+TEMPERATURES = [f"temperature{index}" for index in range(7)]
+CERTAINTY_PENALTY = "certainty_penalty"  # the weight of the loss of an even guess
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,7 @@ class EpochEnd:
     network: Network
     loss: Loss
     task: str
-    judged: str  # AVERAGE, or "" for the parameters themselves
+    candidate: str  # the prefix of the weights to evaluate: AVERAGE, or "" for the parameters
 
     def average(self, variables: Arrays, amount: Array, xp: Namespace) -> Arrays:
         """Move the running average this share of the way to the parameters."""
@@ -29,23 +31,23 @@ class EpochEnd:
 
     def evaluate(self, variables: Arrays, rows: Rows, xp: Namespace) -> Arrays:
         """The loss, at each temperature if there are any, and the metrics that are sums."""
-        z = self.network.outputs(self._copy(variables, self.judged), rows.x, xp)
+        z = self.network.outputs(self._copy(variables, self.candidate), rows.x, xp)
         y = as_targets(rows.y, z, xp)
         by_row = self._metrics(LINKS[self.loss.link](z, xp), y, xp)
-        if "doubt" not in variables:
+        if CERTAINTY_PENALTY not in variables:
             by_row["loss"] = self.loss.value(z, y, xp)
-        for index, name in enumerate(TEMPERATURES if "doubt" in variables else ()):
+        for index, name in enumerate(TEMPERATURES if CERTAINTY_PENALTY in variables else ()):
             cooled = z * (1 / variables[name])
-            certainty = variables["doubt"] * self._loss_of_an_even_guess(cooled, xp)
+            certainty = variables[CERTAINTY_PENALTY] * self._loss_of_an_even_guess(cooled, xp)
             by_row[f"loss{index}"] = self.loss.value(cooled, y, xp) + certainty
         totals = {name: column_sum(rows.weight * values, xp) for name, values in by_row.items()}
         return totals | {"weight": column_sum(rows.weight, xp)}
 
     def keep_best(self, variables: Arrays, amount: Array, xp: Namespace) -> Arrays:
-        """Where `amount` is 1, the judged weights become the best, and the best the former."""
+        """Where `amount` is 1, the candidate weights become the best, and the best the former."""
         return {
             copy + name: xp.where(amount > 0, values, variables[copy + name])
-            for source, copy in ((self.judged, BEST), (BEST, FORMER_BEST))
+            for source, copy in ((self.candidate, BEST), (BEST, FORMER_BEST))
             for name, values in self._copy(variables, source).items()
         }
 

@@ -228,7 +228,7 @@ class Embedding(Layer):
         self, parameters: Arrays, x: Array, xp: Namespace, noise: Noise | None = None
     ) -> tuple[Array, Any]:
         ids = self.ids(x, xp)
-        parts = [xp.take(parameters[f"weight{i}"], own, axis=0) for i, own in enumerate(ids)]
+        parts = [xp.take(parameters[f"weight{i}"], column, axis=0) for i, column in enumerate(ids)]
         if x.shape[1] > len(ids):
             parts.append(x[:, len(ids) :])
         return xp.concat(parts, axis=1), ids

@@ -44,7 +44,9 @@ class Network:
     def sizes(self) -> tuple[int, ...]:
         """The number of inputs, and then the width of each layer that has a matrix."""
         declared = (leaf.layer.declare(leaf.inputs) for leaf in self.leaves)
-        widths = [w for own, w in declared if any(len(p.shape) > 1 for p in own.values())]
+        widths = [
+            w for parameters, w in declared if any(len(p.shape) > 1 for p in parameters.values())
+        ]
         return self.inputs, *widths
 
     @property

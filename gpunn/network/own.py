@@ -123,7 +123,7 @@ class OwnLayer(Own, Layer):
             drawn = twin.init(inputs, rng)
         except TypeError as error:
             raise LayerError(f"({self}) must take init(inputs, rng), but: {error}") from error
-        before, after = (getattr(own, "__dict__", {}) for own in (self.source, twin))
+        before, after = (getattr(part, "__dict__", {}) for part in (self.source, twin))
         for name in (name for name, value in after.items() if value is not before.get(name)):
             raise LayerError(
                 f"({self}) sets self.{name} in init, but one layer serves every model and width. "
@@ -175,7 +175,10 @@ class OwnLayer(Own, Layer):
     def _as_declared(self, parameters: Arrays, x: Array, xp: Namespace) -> Arrays:
         """Engines hold a vector as a matrix, but the user's code gets the shapes that it made."""
         declared, _ = self.declare(x.shape[1])
-        return {name: _shaped(parameters[name], own.shape, xp) for name, own in declared.items()}
+        return {
+            name: _shaped(parameters[name], parameter.shape, xp)
+            for name, parameter in declared.items()
+        }
 
 
 def as_layer(given: Any) -> Layer:

@@ -168,10 +168,10 @@ class Learner:
 
     @parameters.setter
     def parameters(self, parameters: Mapping[str, Any]) -> None:
-        own = require_parameters(self._network, parameters)
-        for name in parameters.keys() - own.keys():
+        checked = require_parameters(self._network, parameters)
+        for name in parameters.keys() - checked.keys():
             raise InputError(f"This network has no parameter {name!r}. See learner.parameters.")
-        arrays = {name: batches.as_numbers(name, array, CPU) for name, array in own.items()}
+        arrays = {name: batches.as_numbers(name, array, CPU) for name, array in checked.items()}
         with np.errstate(over="ignore"):
             matrices = _as_matrices(self._network, arrays, self._state.dtype)
         for name in (name for name, array in matrices.items() if not np.isfinite(array).all()):
@@ -263,8 +263,8 @@ class Learner:
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        own = (state[name] for name in ("layers", "loss", "optimizer"))
-        step, variables, facts = learner_file.unpack(state["file"], "This pickle", *own)
+        user_parts = (state[name] for name in ("layers", "loss", "optimizer"))
+        step, variables, facts = learner_file.unpack(state["file"], "This pickle", *user_parts)
         placement = Placement(CPU, state["engine"], state["threads"], facts["usual_rows"])
         self._start(step, variables, facts, placement)
 

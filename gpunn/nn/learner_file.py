@@ -33,8 +33,8 @@ def unpack(
     content: bytes, name: str, layers: Any, loss: Any, optimizer: Any
 ) -> tuple[GuardedStep, dict[str, Host], dict[str, Any]]:
     description, variables, _ = storage.unpack("learner", content, name)
-    own = list(own_parts(as_sequential(layers or [])))
-    (restored,) = records.restore_layers(description["layers"], own)
+    user_parts = list(own_parts(as_sequential(layers or [])))
+    (restored,) = records.restore_layers(description["layers"], user_parts)
     records.require_same_layers(as_sequential(restored), layers)
     network = Network(restored, description["width"])
     parameters = {name: variables.get(name) for name in network.parameters.keys() & variables}

@@ -106,7 +106,9 @@ class LearnerState:
                     {name: (1 - share) * ours[name] + share * theirs[name] for name in names}
                 )
                 return
-            for block, leader in zip(*(own.stepper.parameter_blocks() for own in (self, other))):
+            for block, leader in zip(
+                *(state.stepper.parameter_blocks() for state in (self, other))
+            ):
                 pull = share * leader
                 block *= 1 - share
                 block += pull

@@ -33,7 +33,7 @@ def from_torch(sequential: Any) -> tuple[Sequential, Arrays]:
 
 
 def _converted(module: Any, prefix: str, parameters: Arrays) -> Layer:
-    """This adds the module's own to `parameters`."""
+    """The module's parameters are added to `parameters`."""
     kind = type(module).__name__
 
     def refuse(reason: str) -> InputError:

@@ -29,7 +29,7 @@ class QueuedLoss(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         options.pop("out", None)  # so that += makes a new number, as it does for a float
-        plain = (float(own) if isinstance(own, QueuedLoss) else own for own in inputs)
+        plain = (float(value) if isinstance(value, QueuedLoss) else value for value in inputs)
         return getattr(ufunc, method)(*plain, **options)
 
     def __format__(self, spec: str) -> str:

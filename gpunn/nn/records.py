@@ -74,11 +74,10 @@ def own_fingerprint(network: Network, parameters: Arrays) -> Host:
     for leaf in network.leaves:
         if any(own_parts([leaf.layer])):
             x = 2 * np.sin(np.arange(3.0 * leaf.inputs) + 1).reshape(3, -1)
-            own = {
-                n: parameters[leaf.name_of(n)].astype(float)
-                for n in leaf.layer.declare(leaf.inputs)[0]
-            }
-            outputs.append(leaf.layer.forward(own, x, CPU.xp)[0][:, :16])
+            declared, _ = leaf.layer.declare(leaf.inputs)
+            of_layer = {name: parameters[leaf.name_of(name)].astype(float) for name in declared}
+            output, _ = leaf.layer.forward(of_layer, x, CPU.xp)
+            outputs.append(output[:, :16])
     return np.concatenate(outputs, axis=None)
 
 

@@ -56,12 +56,12 @@ def feedforward(
         key: A whole number turns dropout on, and decides what is dropped. Change it at each step.
     """
     bound = checked(network, require_rows(x).shape[1])
-    own = require_parameters(bound, parameters)
-    xp = common_namespace({"x": x} | own)
-    dtype = _dtype_of(own, x, xp)
+    weights = require_parameters(bound, parameters)
+    xp = common_namespace({"x": x} | weights)
+    dtype = _dtype_of(weights, x, xp)
     is_bad = bad_rows(bound, x, xp)
     noise = None if key is None else _noise(key, x, xp)
-    output, saved = bound.layers.forward(own, xp.astype(x, dtype, copy=False), xp, noise)
+    output, saved = bound.layers.forward(weights, xp.astype(x, dtype, copy=False), xp, noise)
     if is_bad is not None:  # a traced array cannot raise an error, so its bad rows are marked
         output = xp.where(is_bad, xp.nan, output)
     return output, (x, output, saved)
@@ -88,8 +88,8 @@ def backprop(
         raise InputError("saved must be the second thing that feedforward returned.")
     x, output, along_the_way = saved
     bound = checked(network, x.shape[1])
-    own = require_parameters(bound, parameters)
-    xp = common_namespace({"x": x, "d_output": d_output} | own)
+    weights = require_parameters(bound, parameters)
+    xp = common_namespace({"x": x, "d_output": d_output} | weights)
     if tuple(d_output.shape) != tuple(output.shape):
         raise InputError(
             f"d_output has shape {tuple(d_output.shape)}, but the output's is "
@@ -98,11 +98,11 @@ def backprop(
     is_as_deep = not isinstance(bound.layers, Sequential) or len(along_the_way) == len(bound.layers)
     if output.shape[1] != bound.width or not is_as_deep:
         raise InputError("saved is from another network. Pass the one that feedforward was given.")
-    passes = own, along_the_way, xp.astype(d_output, output.dtype, copy=False), xp
+    passes = weights, along_the_way, xp.astype(d_output, output.dtype, copy=False), xp
     d_x, found = (
         bound.layers.backward(*passes) if inputs else (None, bound.layers.gradients(*passes))
     )
-    gradients = {name: xp.reshape(found[name], array.shape) for name, array in own.items()}
+    gradients = {name: xp.reshape(found[name], array.shape) for name, array in weights.items()}
     return (gradients, d_x) if inputs else gradients
 
 

@@ -17,7 +17,6 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 
 from gpunn.backend.arrays import adopt, is_on_gpu, on_host
 from gpunn.backend.device import CPU, Host, device_of, to_host
-from gpunn.backend.ranks import Ranks
 from gpunn.backend.selection import device_name, select
 from gpunn.engines.choose import Cost
 from gpunn.errors import DivergenceError, InputError
@@ -189,18 +188,15 @@ class BaseMLP(Parameters, Versioned, ABC):
         for name in "loss_curve_", "validation_scores_", "best_loss_", "_solver":
             self.__dict__.pop(name, None)
 
-    def _solve(self, own: Examples, pair: Any, hidden: tuple[int, ...]) -> None:
-        dtype, (rows, held) = own.y.dtype.name, self._split(own.y, is_needed=not pair)
+    def _solve(self, examples: Examples, pair: Any, hidden: tuple[int, ...]) -> None:
+        dtype = examples.y.dtype.name
+        rows, held = self._split(examples.y, is_needed=not pair)
         if pair:
             X, y = self._checked(*pair, reset=False)
-            pair = Examples(
-                X,
-                own.encoding,
-                self._encode(y, is_new=False, incremental=True)[0].astype(dtype),
-                None,
-            )
+            y, _ = self._encode(y, is_new=False, incremental=True)
+            pair = Examples(X, examples.encoding, y.astype(dtype), None)
             held = np.arange(len(y), dtype=np.int32)
-        targets = Targets(self._task, own.y.shape[1], False, dtype, None)
+        targets = Targets(self._task, examples.y.shape[1], False, dtype, None)
         descent = Descent(self, rows)
         config = Config(
             **{name: getattr(self, name) for name in ("fallback", "engine", "dropout")},
@@ -211,25 +207,26 @@ class BaseMLP(Parameters, Versioned, ABC):
             weights=checks.GivenWeights(self._weights(dtype), None),
             loss=self._loss(),
             l2=self.alpha,
-            least_weight=0,
+            least_batch_weight=0,
             optimizer=self._optimizer(),
             learning_rate=self.learning_rate_init,
             schedule=descent,
             epochs=self.max_iter,
-            batch_size=self._batch(len(rows), own.table),
-            shuffle=False,  # the descent does it
+            batch_size=self._batch(len(rows), examples.table),
+            row_order=descent.next_rows,
+            scorer=descent.score,
+            logs_each_step=True,
             seed=self._random_state.randint(2**31) if self.dropout else 0,
             dtype=dtype,
-            members=1,
             progress=False,
         )
         try:
             trainer = Trainer(
-                config, Dataset(own, [rows], [held], pair, own.encoding, targets, Ranks())
+                config, Dataset(examples, [rows], [held], pair, examples.encoding, targets)
             )
         except InputError:  # in scikit-learn's words, once our faster check fails
-            for examples in filter(None, (own, pair)):
-                assert_all_finite(on_host(examples.table), input_name="X")
+            for given in filter(None, (examples, pair)):
+                assert_all_finite(on_host(given.table), input_name="X")
             raise
         self._predicts_on, self.engine_ = trainer.plan.device, trainer.engine.name
         self.device_ = str(trainer.plan.device)
@@ -240,7 +237,7 @@ class BaseMLP(Parameters, Versioned, ABC):
                 else:
                     descent.solve(trainer)
         finally:  # on Ctrl-C too
-            weights = trainer.plan.network.weights(trainer.kept()[0].parameters)
+            weights = trainer.plan.network.weights(trainer.outcome.members()[0].parameters)
             self.coefs_, self.intercepts_ = map(list, zip(*weights))
 
     def _split(self, y: Host, *, is_needed: bool) -> tuple[Host, Host]:

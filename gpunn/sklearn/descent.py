@@ -28,7 +28,7 @@ def reported_loss(estimator: Any, totals: dict[str, Host]) -> Host:
 
 
 class Descent:
-    """The trainer's schedule, row order, judge and callback. It writes the fitted attributes."""
+    """Gives a `Config` its schedule, row order and scorer, and writes the fitted attributes."""
 
     def __init__(self, estimator: Any, rows: Host) -> None:
         self._estimator, self._rows = estimator, rows
@@ -44,14 +44,10 @@ class Descent:
         return xp.ones_like(t) / self._solver["slowdown"]
 
     def solve(self, trainer: Trainer) -> None:
+        """Run a trainer whose `Config` uses this object."""
         estimator, solver, names = self._estimator, self._solver, trainer.plan.step.optimizer_shapes
         self._begin(validates=bool(trainer.validation))
         estimator.loss_curve_ = list(estimator.loss_curve_)  # a fit that fails leaves the old one
-        if trainer.validation:
-            trainer.validation.judge = self._judge
-        trainer.order.rows_for = self._next_rows
-        trainer.logs_each_step = True
-
         trainer.run(lambda: self._after_epoch(trainer.last_totals, trainer.plan.batches.size))
         if unused := self._before_epoch.get(estimator.n_iter_):  # a GPU's order is made ahead
             estimator._random_state.set_state(unused)
@@ -76,15 +72,17 @@ class Descent:
             moments = {name: np.zeros(shape) for name, shape in names.items()}
         learner.write(step.network.named(estimator._weights(learner.dtype)) | moments)
         seed = estimator._random_state.randint(2**31) if estimator.dropout else 0
-        rows, rate = self._next_rows(0, 0), estimator.learning_rate_init / solver["slowdown"]
+        rows, rate = self.next_rows(0, 0), estimator.learning_rate_init / solver["slowdown"]
         log = []
         for number, start in enumerate(range(0, len(rows), batch), solver["steps"]):
             # Within a batch, the order of rows changes nothing but rounding.
-            own = rows[start : start + batch] if batch < len(rows) else slice(None)
-            weight = None if examples.weight is None else examples.weight[own, None]
+            picked = rows[start : start + batch] if batch < len(rows) else slice(None)
+            weight = None if examples.weight is None else examples.weight[picked, None]
             key = step_key(seed, number)
-            log.append(learner.take_step(examples.table[own], examples.y[own], weight, rate, key))
-        totals = np.array([to_host(own) for own in log], float)
+            log.append(
+                learner.take_step(examples.table[picked], examples.y[picked], weight, rate, key)
+            )
+        totals = np.array([to_host(entry) for entry in log], float)
         variables = learner.read([*step.network.parameters, *names])
         if not all_finite([totals, *(variables[name] for name in step.network.parameters)]):
             raise DivergenceError("Training diverged: the loss or a weight is no longer finite.")
@@ -104,13 +102,13 @@ class Descent:
         scores = list(getattr(estimator, "validation_scores_", None) or [])
         estimator.validation_scores_, estimator.n_iter_ = scores if validates else None, 0
 
-    def _next_rows(self, member: int, epoch: int) -> Host:
+    def next_rows(self, member: int, epoch: int) -> Host:
         if self._estimator.shuffle:  # each epoch shuffles the last one's order
             self._before_epoch = {epoch: self._estimator._random_state.get_state()} if epoch else {}
             self._rows = self._rows[self._estimator._random_state.permutation(len(self._rows))]
         return self._rows
 
-    def _judge(self, z: Host, y: Host, weight: Host) -> float:
+    def score(self, z: Host, y: Host, weight: Host) -> float:
         estimator, score = self._estimator, self._estimator._validation_score(z, y, weight)
         estimator.validation_scores_.append(score)
         self._gain = score - estimator.best_validation_score_

@@ -12,6 +12,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from gpunn.auto.api import train
+from gpunn.auto.request import OPTIONS, Request
 from gpunn.backend.arrays import is_on_gpu, on_host
 from gpunn.backend.device import Host, to_host
 from gpunn.errors import InputError
@@ -23,11 +24,10 @@ from gpunn.tables.intake import as_array_or_frame, check_row_order
 from gpunn.tables.names import column_names
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.tasks import Task
-from gpunn.training.config import OPTIONS, Config
 
 # fit takes the first three, and the seed is random_state. A communicator cannot be cloned.
 _NOT_SHARED = {"sample_weight", "groups", "task", "class_weight", "seed", "comm"}
-_DEFAULTS = {name: getattr(Config, name) for name in OPTIONS if name not in _NOT_SHARED}
+_DEFAULTS = {name: getattr(Request, name) for name in OPTIONS if name not in _NOT_SHARED}
 _Parameters: Any = make_dataclass(
     "Parameters",
     [(name, Any, v) for name, v in (_DEFAULTS | {"progress": False, "random_state": 0}).items()],

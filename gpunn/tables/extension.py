@@ -6,34 +6,34 @@ from dataclasses import replace
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.backend.ranks import Ranks
+from gpunn.backend.pool import Pool
 from gpunn.tables.encoding import Encoding
-from gpunn.tables.fitting import fit_columns, names_in
+from gpunn.tables.fitting import fit_columns, level_counts
 from gpunn.tables.frames import is_frame
 from gpunn.tables.intake import Table
 from gpunn.tables.scaling import Scaling
 
-_WIDER = 100  # a number that now spreads this many times as far was as good as constant
+_WIDER = 100  # A number whose spread has grown so many times was as good as constant.
 
 
 def with_new_columns_and_levels(
-    old: Encoding, table: Table, rows: Host, rng: np.random.Generator, ranks: Ranks
+    old: Encoding, table: Table, rows: Host, rng: np.random.Generator, pool: Pool
 ) -> Encoding:
     """A column that was left out may now hold something, and a category may have new levels."""
     if not (old.scaling and is_frame(table)):
         return old
-    columns = [
-        column.with_new_levels(names_in(table, rows, index, ranks)) if column.levels else column
-        for index, column in enumerate(old.columns)
-    ]
+    columns = list(old.columns)
+    for index, column in enumerate(columns):
+        if column.levels:
+            columns[index] = column.with_new_levels(level_counts(table, rows, index, pool))
     if unused := [index for index, column in enumerate(columns) if column.is_unused]:
-        again = fit_columns(table.iloc[:, unused], rows, rng, ranks, prepares=True, dtype=old.dtype)
+        again = fit_columns(table.iloc[:, unused], rows, rng, pool, prepares=True, dtype=old.dtype)
         for index, column in zip(unused, again.columns):
             columns[index] = column
-    statistics = [
-        own if len(own.values) else own.with_levels(len(columns[own.column].levels))
-        for own in old.statistics
-    ]
+    statistics = list(old.statistics)
+    for index, statistic in enumerate(statistics):
+        if columns[statistic.column].kind == "category":
+            statistics[index] = statistic.with_levels(len(columns[statistic.column].levels))
     new = replace(old, columns=columns, statistics=statistics)
     places = _places(_number_names(old), _number_names(new))
     return replace(new, scaling=_moved(old.scaling, places, len(_number_names(new))))
@@ -61,13 +61,13 @@ def _places(names: list[Hashable], among: list[Hashable]) -> Host:
 
 
 def _number_names(encoding: Encoding) -> list[Hashable]:
-    """For each number and date, and then for each date's waves."""
+    """A name for each number and date, and then for each date's sines and cosines."""
     columns = [*encoding.numeric, *(encoding.numeric[at] for at in encoding.cycles.sources)]
     return _numbered("number", columns)
 
 
 def _input_names(encoding: Encoding) -> list[Hashable]:
-    """Equal for two encodings' inputs if those have equal values."""
+    """A name for each input. Two encodings' inputs have equal names if they have equal values."""
     numbers, scaling = _number_names(encoding), encoding.scaling
     if scaling is None:
         return numbers
@@ -75,14 +75,14 @@ def _input_names(encoding: Encoding) -> list[Hashable]:
     names = list(numbers)
     for kind in "flagged", "marked", "ramped", "tailed":
         names += _numbered(kind, [numbers[at] for at in getattr(scaling, kind)])
-    statistics = sum(statistic.width for statistic in encoding.statistics)
+    first_statistic = encoding.width - sum(statistic.width for statistic in encoding.statistics)
     sources = encoding.sources.tolist()
-    names += _numbered("level", sources[scaling.width : encoding.width - statistics])
-    return names + _numbered("statistic", sources[encoding.width - statistics :])
+    names += _numbered("level", sources[scaling.width : first_statistic])
+    return names + _numbered("statistic", sources[first_statistic:])
 
 
 def _numbered(kind: str, sources: list[Hashable] | list[int]) -> list[Hashable]:
-    """Each source, with how many times it has come before."""
+    """Make the sources unique, by pairing each with how many times it has come before."""
     seen: dict[Hashable, int] = {}
     names: list[Hashable] = []
     for source in sources:
@@ -92,7 +92,7 @@ def _numbered(kind: str, sources: list[Hashable] | list[int]) -> list[Hashable]:
 
 
 def _moved(scaling: Scaling, places: Host, count: int) -> Scaling:
-    """With its columns at these places, among `count` columns. The others are taken as constant."""
+    """Move its columns to these places, among `count` columns. The others count as constant."""
     centre, factor = np.zeros(count), np.zeros(count)
     centre[places], factor[places] = scaling.centre, scaling.factor
     kinds = "flagged", "marked", "ramped", "tailed", "logged", "limited"

@@ -1,155 +1,149 @@
-"""Rows that belong together: a user's groups, copies of a row, and the cells of a table of counts.
+"""Rows with equal inputs, which a random validation split would treat wrongly.
 
-Each is found from 64-bit keys, which are equal for equal rows in every process.
+Copies of a row must stay on one side of the split, or the validation loss would flatter. A table
+of counts has one weighted row for each cell and outcome, where a cell is one combination of
+inputs. Each such row stands for many, so it belongs on both sides.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from gpunn.backend.arrays import is_sparse
-from gpunn.backend.device import Host, device_of, to_host
-from gpunn.backend.ranks import Ranks
-from gpunn.errors import InputError
-from gpunn.interface import Array
-from gpunn.tables.frames import by_position, is_frame
-from gpunn.tables.intake import Table, as_array_or_frame, check_row_order, take_rows
-from gpunn.tables.levels import names_of
+from gpunn.backend.device import Host, to_host
+from gpunn.backend.pool import Pool
+from gpunn.tables.intake import Table
+from gpunn.tables.row_keys import cell_bits, joint_keys, keys_of_cells, keys_of_rows
 
-_CHUNK_CELLS = 2**18
-_JUDGED_ROWS = 2**20  # of all ranks, picked by key so that repeats come along together
-_CHANCE_ROWS = 2**16
-_MOST_COPIES, _MOST_UNEVEN_COPIES = 16, 6  # of the average row
-_MOST_BY_CHANCE = 0.25  # of the pairs of equal rows
-_LEAST_AGREEMENT = 0.8  # of targets among equal inputs, from 0 for chance to 1 for always
-_RARELY_EQUAL = 0.02  # targets that chance repeats less than this are amounts
-_LEAST_MIXED = 0.2  # of a table of counts' rows are in cells with several outcomes
+_SAMPLE_ROWS = 2**20
+
+# Telling copies from rows that repeat naturally.
+_SHUFFLED_ROWS = 2**16
+_SHUFFLED_CELLS = 2**22
+_MOST_COPIES = 16  # If the average row recurs more often, new rows will be among the old.
+_MOST_UNEVEN_COPIES = 6  # The same holds from here, if the counts vary as in a random draw.
+_MOST_BY_CHANCE = 0.25  # the share of equal pairs that may remain when the columns are shuffled
+_LEAST_AGREEMENT = 0.8  # of the targets of equal inputs, from 0 for chance to 1 for always
+_RARELY_EQUAL = 0.02  # Targets are amounts if two random rows match less often than this.
+
+# Recognising a table of counts, and spreading it out.
 _MOST_OUTCOMES = 50
-_FEW_CELLS, _LEAST_CELL = 32, 500  # each of so few is taken to have this many rows, or more
-_MOST_STRAYS = 0.3  # rows that were not summed, for each further outcome of a cell
-_PIECES, _PIECES_PER_ROW = 20_000, 8  # a table of counts is spread over the more of these
+_LEAST_MIXED = 0.2  # the share of its rows that are in cells with several rows
+_MOST_UNSUMMED = 0.3  # repeated rows, for each outcome that a cell has beyond its first
+_FEW_CELLS = 32
+_LEAST_CELL_COUNT = 500  # Each of so few cells is taken to stand for this many rows, or more.
+_SPREAD_ROWS = 20_000
+_SPREAD_ROWS_PER_ROW = 8
 
 
-def keys_of_groups(given: Any, X: Any, rows: int) -> Host:
-    import pandas as pd
+class Spread(NamedTuple):
+    """For each row of a table of counts."""
 
-    check_row_order(X, given, "groups")
-    cells = as_array_or_frame(given, "groups")
-    if cells.shape not in ((rows,), (rows, 1)):
-        raise InputError(f"groups has shape {cells.shape}, but X has {rows:,} rows. Give one each.")
-    series = cells.iloc[:, 0] if is_frame(cells) else pd.Series(to_host(cells).ravel())
-    codes, values = series.factorize()
-    if (codes < 0).any():
-        raise InputError(f"groups at row {codes.argmin()} is missing. Give that row a group.")
-    return np.asarray(pd.util.hash_array(np.array(names_of(values), object))[codes])
+    copies: Host  # how many rows it becomes
+    weight: Host  # the total weight of those
 
 
 class Repeats:
-    def __init__(self, table: Table, y: Host, rows: Host, ranks: Ranks) -> None:
-        self._table, self._rows, self._ranks = table, rows, ranks
-        self._x = np.concatenate([_keys(cells) for cells in _cells(table, rows)])
-        self._y = np.concatenate([_keys(cells) for cells in _cells(y, rows)])
-        share = min(1.0, _JUDGED_ROWS / sum(ranks.gather(len(rows))))
-        self._is_judged = self._x / 2.0**64 <= share
-        self._judged_x, self._judged_y = self._pooled(self._x), self._pooled(self._y)
+    def __init__(self, table: Table, y: Host, rows: Host, pool: Pool) -> None:
+        self._table = table
+        self._rows = rows
+        self._pool = pool
+        self._x_keys = keys_of_rows(table, rows)
+        self._y_keys = keys_of_rows(y, rows)
+        # The sample is picked by key, so that equal rows are in it or out of it together.
+        share = min(1.0, _SAMPLE_ROWS / pool.count(rows))
+        self._is_in_sample = self._x_keys / 2.0**64 <= share
+        self._x_sample = self._sample_of(self._x_keys)
+        self._y_sample = self._sample_of(self._y_keys)
 
     def copies(self) -> Host | None:
-        """A key for each row that its copies share; None if rows repeat by chance, or never."""
-        x, y = self._judged_x, self._judged_y
-        counts = np.unique(both := _mixed(x) + y, return_counts=True)[1]
-        if len(counts) in (1, len(both)) or _are_all_there_is(counts):
+        """A key for each row that its copies share. None if rows repeat naturally, or never."""
+        x, y = self._x_sample, self._y_sample
+        both = joint_keys(x, y)
+        _, counts = np.unique(both, return_counts=True)
+        if len(counts) in (1, len(both)) or _cover_all_possible_rows(counts):
             return None
-        chance = _pairs(y) / _pairs(np.zeros_like(y))
-        agreement = (_pairs(both) / _pairs(x) - chance) / max(1 - chance, 1e-9)
-        if agreement >= _LEAST_AGREEMENT:  # copies, unless y is a function of inputs that recur
-            are_copies = not self._repeat_by_chance()
-        else:  # separate events, unless amounts match to the last digit
+        all_pairs = len(y) * (len(y) - 1) / 2
+        chance = _equal_pairs(y) / all_pairs  # that two random rows have the same target
+        given_equal_inputs = _equal_pairs(both) / _equal_pairs(x)
+        agreement = (given_equal_inputs - chance) / max(1 - chance, 1e-9)
+        if agreement >= _LEAST_AGREEMENT:
+            # They are copies, unless y is a function of inputs that have few possible values.
+            are_copies = not self._inputs_repeat_by_chance()
+        else:
+            # They are separate events, unless amounts match to the last digit.
             are_copies = chance < _RARELY_EQUAL
-        return np.asarray(_mixed(self._x) + self._y) if are_copies else None
+        return joint_keys(self._x_keys, self._y_keys) if are_copies else None
 
-    def pieces(self, weight: Host) -> tuple[Host, Host] | None:
-        """For a table of counts, how many rows each becomes, and what it then weighs in all."""
-        x, y, weights = self._judged_x, self._judged_y, self._pooled(weight)
-        if len(x) < sum(self._ranks.gather(len(weight))) or len(np.unique(y)) > _MOST_OUTCOMES:
+    def spread(self, weight: Host) -> Spread | None:
+        """How to turn a table of counts back into rows. None if this is no such table."""
+        x = self._x_sample
+        all_weights = self._sample_of(weight)
+        if len(x) < self._pool.count(weight):
             return None
-        cells, cell_of, sizes = np.unique(x, return_inverse=True, return_counts=True)
-        # Only the weights' ratios count, so one is taken to be the least step between them.
-        steps = np.diff(np.unique(np.append(weights, 0)))
-        one = steps[steps > 1e-6 * weights.min()].min()
-        distinct, counts = len(np.unique(_mixed(x) + y)), weights / one
-        strays = (
-            _MOST_STRAYS * (distinct - len(cells)) if np.allclose(counts, counts.round()) else 0
-        )
-        if len(x) - distinct > strays or np.mean(sizes[cell_of] > 1) < _LEAST_MIXED:
+        # Only the weights' ratios matter, so a count of one is taken to be their least step.
+        steps = np.diff(np.unique(np.append(all_weights, 0)))
+        unit = steps[steps > 1e-6 * all_weights.min()].min()
+        if not _is_table_of_counts(x, self._y_sample, all_weights / unit):
             return None
-        if len(cells) <= _FEW_CELLS:  # too few weights to tell one by, and little to overfit
-            one = min(one, np.bincount(cell_of, weights).min() / _LEAST_CELL)
-        # The largest cells are thinned, which keeps their rates and lets the others be heard.
-        totals, room = np.bincount(cell_of, weights / one), max(_PIECES, _PIECES_PER_ROW * len(x))
-        ordered = np.sort(totals)
-        caps = (room - np.cumsum(ordered) + ordered) / np.arange(len(cells), 0, -1)
-        own = weight / one * np.minimum(1, caps.max() / totals)[np.searchsorted(cells, self._x)]
-        pieces = np.maximum(own, np.minimum(weight / one, _PIECES_PER_ROW))
-        return np.maximum(1, pieces.round()).astype(np.intp), own
 
-    def _repeat_by_chance(self) -> bool:
-        """Whether inputs repeat nearly as often once each column is shuffled on its own."""
+        cells, cell_of_row = np.unique(x, return_inverse=True)
+        if len(cells) <= _FEW_CELLS:  # So few weights do not show the unit, nor can they overfit.
+            unit = min(unit, np.bincount(cell_of_row, all_weights).min() / _LEAST_CELL_COUNT)
+        # The largest cells are thinned. That keeps their rates, and leaves room for the others.
+        cell_counts = np.bincount(cell_of_row, all_weights / unit)
+        room = max(_SPREAD_ROWS, _SPREAD_ROWS_PER_ROW * len(x))
+        kept_shares = np.minimum(1, _cap(cell_counts, room) / cell_counts)
+        counts = weight / unit
+        thinned = counts * kept_shares[np.searchsorted(cells, self._x_keys)]
+        copies = np.maximum(thinned, np.minimum(counts, _SPREAD_ROWS_PER_ROW))
+        return Spread(np.maximum(1, copies.round()).astype(np.intp), thinned)
+
+    def _inputs_repeat_by_chance(self) -> bool:
+        """Whether inputs still repeat often once each column is shuffled on its own."""
         if is_sparse(self._table):
             return False
-        size = min(_CHANCE_ROWS, max(1000, 16 * _CHUNK_CELLS // self._table.shape[1]))
+        size = min(_SHUFFLED_ROWS, max(1000, _SHUFFLED_CELLS // self._table.shape[1]))
         rng = np.random.default_rng(0)
         rows = np.sort(rng.permutation(self._rows)[:size])
-        cells = np.concatenate([to_host(part) for part in _cells(self._table, rows)])
-        real, shuffled = (
-            sum(self._ranks.gather(_pairs(_keys(own))))
-            for own in (cells, rng.permuted(cells, axis=0))
-        )
-        return shuffled > _MOST_BY_CHANCE * real
+        bits = np.concatenate([to_host(chunk) for chunk in cell_bits(self._table, rows)])
 
-    def _pooled(self, values: Host) -> Host:
-        return np.concatenate(self._ranks.gather(values[self._is_judged]))
+        def equal_pairs(bits: Host) -> float:
+            return sum(self._pool.gather(_equal_pairs(keys_of_cells(bits))))
 
+        return equal_pairs(rng.permuted(bits, axis=0)) > _MOST_BY_CHANCE * equal_pairs(bits)
 
-def _are_all_there_is(counts: Host) -> bool:
-    """Whether rows recur so often, or as unevenly as in a draw, that new ones will be the same."""
-    is_drawn = counts.var() > counts.mean() / 2 and counts.mean() > _MOST_UNEVEN_COPIES
-    is_mostly_new = np.mean(counts == 1) > 0.5  # as where one class was oversampled
-    return bool((is_drawn or counts.mean() > _MOST_COPIES) and not is_mostly_new)
+    def _sample_of(self, values: Host) -> Host:
+        return self._pool.concatenate(values[self._is_in_sample])
 
 
-def _pairs(keys: Host) -> float:
-    """How many pairs of the keys are equal."""
+def _is_table_of_counts(x_keys: Host, y_keys: Host, counts: Host) -> bool:
+    """Whether many cells have several outcomes, and hardly any outcome has two rows in a cell."""
+    if len(np.unique(y_keys)) > _MOST_OUTCOMES:
+        return False
+    cells, cell_of_row, rows_in_cell = np.unique(x_keys, return_inverse=True, return_counts=True)
+    distinct_rows = len(np.unique(joint_keys(x_keys, y_keys)))
+    are_whole = np.allclose(counts, counts.round())
+    allowed_repeats = _MOST_UNSUMMED * (distinct_rows - len(cells)) if are_whole else 0
+    mixed_share = np.mean(rows_in_cell[cell_of_row] > 1)
+    return bool(len(x_keys) - distinct_rows <= allowed_repeats and mixed_share >= _LEAST_MIXED)
+
+
+def _cap(counts: Host, room: int) -> float:
+    """The limit at which the counts, each cut to it, add up to `room`."""
+    ordered = np.sort(counts)
+    room_left = room - np.cumsum(ordered) + ordered
+    return float((room_left / np.arange(len(counts), 0, -1)).max())
+
+
+def _cover_all_possible_rows(counts: Host) -> bool:
+    """Whether rows recur so often that new rows will be the same ones again."""
+    if np.mean(counts == 1) > 0.5:  # Most rows are unique, as where one class was oversampled.
+        return False
+    is_like_a_draw = counts.var() > counts.mean() / 2
+    return bool(counts.mean() > (_MOST_UNEVEN_COPIES if is_like_a_draw else _MOST_COPIES))
+
+
+def _equal_pairs(keys: Host) -> float:
     counts = np.unique(keys, return_counts=True)[1].astype(float)
     return float(counts @ (counts - 1) / 2)
-
-
-def _cells(table: Table, rows: Host) -> Iterator[Array]:
-    """64 bits for each cell, some rows at a time, on the device where they lie."""
-    if is_sparse(table):  # one sum tells rows apart, and leaves them sparse
-        table = table @ np.random.default_rng(0).normal(size=(table.shape[1], 1))
-    size = max(1, _CHUNK_CELLS * (8 if is_frame(table) else 1) // table.shape[1])
-    for start in range(0, len(rows), size):
-        part = take_rows(table, rows[start : start + size])
-        if is_frame(part) or part.dtype.kind not in "biuf":
-            from pandas.util import hash_pandas_object
-
-            frame = part if is_frame(part) else by_position(part)
-            hashes = [hash_pandas_object(cells, index=False) for _, cells in frame.items()]
-            yield np.stack(hashes, axis=1)
-        else:
-            yield (part.astype(np.float64, order="C") + 0.0).view(np.uint64)  # -0 becomes 0
-
-
-def _keys(cells: Array) -> Host:
-    device = device_of(cells)
-    odd = device.put(_mixed(np.arange(1, cells.shape[1] + 1, dtype=np.uint64)) | 1)
-    # The shift brings a round number's few telling bits down to where a product spreads them.
-    return to_host(_mixed(device.xp.sum((cells ^ (cells >> 44)) * odd, axis=1)))
-
-
-def _mixed(bits: Array) -> Array:
-    """One to one, so that every bit depends on all the others (SplitMix64's finaliser)."""
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> 31)

@@ -1,1 +1,1 @@
-"""From options and data to a fitted model, through the one epoch loop in `loop.py`."""
+"""From a `Config` and checked data to a fitted model, through the one loop in `trainer.py`."""

@@ -16,7 +16,7 @@ from gpunn.options import one_of, real, whole
 
 class GivenWeights(NamedTuple):
     layers: list[tuple[Host, Host]]
-    owner: Fitted | None  # the model that they came from, if that is known
+    model: Fitted | None  # that they came from, if that is known
 
 
 def widths(name: str, value: Any) -> tuple[int, ...]:
@@ -31,9 +31,8 @@ def layers(name: str, value: Any) -> Sequential:
 def share_or_pair(name: str, value: Any) -> Any:
     if isinstance(value, tuple | list) and len(value) == 2:
         return tuple(value)
-    return real("a fraction from 0 to below 1, or an (X, y) pair", lambda v: 0 <= v < 1)(
-        name, value
-    )
+    check = real("a fraction from 0 to below 1, or an (X, y) pair", lambda v: 0 <= v < 1)
+    return check(name, value)
 
 
 def float_type(name: str, value: Any) -> Any:

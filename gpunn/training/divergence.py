@@ -1,6 +1,5 @@
 """Noticing that training has blown up, whether or not its numbers are still finite."""
 
-import functools
 from collections.abc import Iterable
 
 import numpy as np
@@ -8,14 +7,17 @@ import numpy as np
 from gpunn.backend.device import CPU, Host
 from gpunn.engines.base import Engine, Stacked
 from gpunn.errors import DivergenceError
+from gpunn.forking import cached_property
 from gpunn.network.step import as_targets
 from gpunn.training.plan import Plan
 from gpunn.training.state import TrainState
 
-_BLOW_UP = 1e4  # an epoch this many times worse than no training at all will not recover
-_BAD_ENDING = 10.0  # and a run must not end even this much worse
+_BLOW_UP = 1e4  # A loss this many times the untrained loss will not recover.
+_BAD_ENDING = 10.0  # The last epoch's loss may be at most this many times the untrained loss.
+_LEAST_UNTRAINED_LOSS = 1e-3
 _CHUNK_CELLS = 2**18
-_LAST_LOOK_ROWS, _MANY_STEPS = 8, 100
+_FEW_STEPS = 100
+_LAST_CHECK_ROWS = 8
 
 
 def all_finite(arrays: Iterable[Host]) -> bool:
@@ -23,89 +25,110 @@ def all_finite(arrays: Iterable[Host]) -> bool:
 
 
 class DivergenceWatch:
-    """Measures losses against the worse of a blank network's and the starting network's.
+    """Compares losses with the untrained loss, and raises DivergenceError if they are far higher.
 
-    The first step stands in for the latter until a loss looks too high. Then it is measured on
-    every row, since one far-out row that the first step missed is no divergence.
+    The untrained loss is that of the starting weights, or that of outputs of 0 if it is higher.
+    The first batch gives a cheap estimate of the former. If a loss then looks too high, the
+    starting weights are measured on every row, since that batch may have missed an outlier.
     """
 
     def __init__(self, plan: Plan, state: TrainState, start: Stacked) -> None:
-        step, data = plan.step, plan.data
-        self._step, self._data, self._source, self._state = step, data, plan.source, state
-        first = {name: start[name][0] for name in step.network.parameters}
-        self._starting_loss = functools.cache(
-            lambda: max(data.ranks.gather(self.mean_loss(first, data.training[0])))
-        )
-        self._latest, self._is_lenient = 0.0, plan.config.may_diverge
-        state.untrained_loss = max(
-            state.untrained_loss, 1e-3, *data.ranks.gather(self._blank_loss())
-        )
+        self._plan = plan
+        self._state = state
+        self._start = start
+        self._last_epoch_loss = 0.0
+        of_zeros = max(plan.data.pool.gather(self._loss_of_zeros()))
+        state.untrained_loss = max(state.untrained_loss, _LEAST_UNTRAINED_LOSS, of_zeros)
 
     @np.errstate(all="ignore")
     def check_steps(self, totals: dict[str, Host], epochs: Host) -> None:
-        """Before the state has counted these steps. `epochs` says when each total was made."""
-        state, finite = self._state, np.isfinite(totals["loss"]).all(axis=0)
-        if not state.epoch + state.position:
-            first = totals["loss"][:, 0] / totals["weight"][:, 0]
-            state.untrained_loss = max([state.untrained_loss, *first[np.isfinite(first)].tolist()])
-        if not finite.all():
-            self._fail(int(epochs[finite.argmin()]))
+        """Call it before the state counts these steps. `epochs` has the epoch of each total."""
+        state = self._state
+        if state.epoch == state.position == 0:
+            first_losses = totals["loss"][:, 0] / totals["weight"][:, 0]
+            finite = first_losses[np.isfinite(first_losses)]
+            state.untrained_loss = max([state.untrained_loss, *finite.tolist()])
+        is_finite = np.isfinite(totals["loss"]).all(axis=0)
+        if not is_finite.all():
+            self._fail(int(epochs[is_finite.argmin()]))
 
     def check_epochs(self, losses: Host) -> None:
-        """`losses` are (members, epochs), which the state has yet to count."""
+        """Call it before the state counts these epochs. `losses` are (members, epochs)."""
         worst = losses.max(axis=0)
         if self._exceeds(worst.max(), _BLOW_UP):
-            blown = int((~(worst <= _BLOW_UP * self._state.untrained_loss)).argmax())
-            self._fail(self._state.epoch + blown + 1, worst[blown])
-        self._latest = worst[-1]
+            is_acceptable = worst <= _BLOW_UP * self._state.untrained_loss
+            first_bad = int(is_acceptable.argmin())
+            self._fail(self._state.epoch + first_bad + 1, worst[first_bad])
+        self._last_epoch_loss = worst[-1]
 
-    def check_ending(self, engine: Engine, stacked: Stacked) -> None:
-        """No loss in the log has seen the weights that the last step left, which are `stacked`."""
-        rows = self._data.training
-        if not all_finite(stacked.values()):
-            self._fail(self._state.epoch)
-        if self._state.step < _MANY_STEPS:
-            members = ({name: a[m] for name, a in stacked.items()} for m in range(len(rows)))
-            losses = [self.mean_loss(p, own[:_LAST_LOOK_ROWS]) for p, own in zip(members, rows)]
-        else:  # half a step more is cheap, while BLAS's threads would spin into the next job
-            order = np.stack(
-                [np.resize(own[: engine.job.batch], (1, engine.job.batch)) for own in rows]
-            )
-            sums = engine.gradients(*self._source.fetch(order), np.zeros((len(rows), 1), np.uint32))
-            losses = (sums["loss"] / np.maximum(sums["weight"], 1e-30)).ravel().tolist()
-        afterwards = float(np.max(self._data.ranks.gather(losses)))
-        for loss, factor in (self._latest, _BAD_ENDING), (afterwards, _BLOW_UP):
-            if self._exceeds(loss, factor):
-                self._fail(self._state.epoch, loss)
+    def check_ending(self, engine: Engine, last_weights: Stacked) -> None:
+        """The last step may have ruined the weights, and no logged loss would show that."""
+        epoch = self._state.epoch
+        if not all_finite(last_weights.values()):
+            self._fail(epoch)
+        losses = self._losses_on_a_few_rows(engine, last_weights)
+        final_loss = float(np.max(self._plan.data.pool.gather(losses)))
+        if self._exceeds(self._last_epoch_loss, _BAD_ENDING):
+            self._fail(epoch, self._last_epoch_loss)
+        if self._exceeds(final_loss, _BLOW_UP):
+            self._fail(epoch, final_loss)
 
     def mean_loss(self, parameters: dict[str, Host], rows: Host) -> float:
-        """One member's, on rows whose weights count only as present or absent."""
-        chunks, source = self._source.outputs(self._step.network, parameters, rows), self._source
-        totals = (self._total(z, source.y[own], np.sign(source.weights(own))) for z, own in chunks)
-        return sum(totals) / max(1, len(rows))
+        """One member's loss on these rows. Any row weight above 0 counts as 1."""
+        source = self._plan.source
+        total = 0.0
+        for z, chunk in source.outputs(self._plan.step.network, parameters, rows):
+            total += self._total_loss(z, source.y[chunk], np.sign(source.weights(chunk)))
+        return total / max(1, len(rows))
 
-    def _blank_loss(self) -> float:
+    def _losses_on_a_few_rows(self, engine: Engine, weights: Stacked) -> list[float]:
+        by_member = self._plan.data.training_rows
+        if self._state.step < _FEW_STEPS:  # One more batch would show in so short a run's time.
+            return [
+                self.mean_loss(_of_member(weights, member), rows[:_LAST_CHECK_ROWS])
+                for member, rows in enumerate(by_member)
+            ]
+        # NumPy would wake BLAS's threads, which then spin and slow the next run. The engine won't.
+        order = np.stack(
+            [np.resize(rows[: engine.job.batch], (1, engine.job.batch)) for rows in by_member]
+        )
+        keys = np.zeros((len(by_member), 1), np.uint32)
+        sums = engine.gradients(*self._plan.source.fetch(order), keys)
+        losses: list[float] = (sums["loss"] / np.maximum(sums["weight"], 1e-30)).ravel().tolist()
+        return losses
+
+    @cached_property
+    def _starting_loss(self) -> float:
+        data = self._plan.data
+        weights = {name: self._start[name] for name in self._plan.step.network.parameters}
+        return max(data.pool.gather(self.mean_loss(_of_member(weights, 0), data.training_rows[0])))
+
+    def _loss_of_zeros(self) -> float:
         """The mean loss of a network whose outputs are all 0."""
-        y, outputs = self._source.y, self._step.network.width
-        y = y if y.shape[1] == outputs else y[:1]  # every class costs the same
-        parts = np.array_split(y, -(-len(y) * outputs // _CHUNK_CELLS))
-        return sum(
-            self._total(np.zeros((len(p), outputs)), p.astype(float), 1) for p in parts
-        ) / len(y)
+        y = self._plan.source.y
+        outputs = self._plan.network.width
+        if y.shape[1] != outputs:  # y holds class numbers, and every class has the same loss.
+            y = y[:1]
+        chunks = np.array_split(y, -(-len(y) * outputs // _CHUNK_CELLS))
+        total = 0.0
+        for chunk in chunks:
+            total += self._total_loss(np.zeros((len(chunk), outputs)), chunk.astype(float), 1)
+        return total / len(y)
 
     @np.errstate(all="ignore")
-    def _total(self, z: Host, y: Host, weight: Host | float) -> float:
-        losses = self._step.loss.value(z, as_targets(y, z, CPU.xp), CPU.xp)
+    def _total_loss(self, z: Host, y: Host, weight: Host | float) -> float:
+        losses = self._plan.step.loss.value(z, as_targets(y, z, CPU.xp), CPU.xp)
         return float((weight * losses).sum(dtype=np.float64))
 
     def _exceeds(self, loss: float, factor: float) -> bool:
+        """Whether `loss` is NaN, or over `factor` times the untrained loss."""
         state = self._state
         if loss > factor * state.untrained_loss:
-            state.untrained_loss = max(state.untrained_loss, self._starting_loss())
+            state.untrained_loss = max(state.untrained_loss, self._starting_loss)
         return not loss <= factor * state.untrained_loss
 
     def _fail(self, epoch: int, loss: float = np.nan) -> None:
-        if self._is_lenient:
+        if self._plan.config.may_diverge:
             return
         symptom = "the loss or a weight is no longer a finite number"
         if np.isfinite(loss):
@@ -113,3 +136,7 @@ class DivergenceWatch:
         error = DivergenceError(f"Training diverged in epoch {epoch}: {symptom}.")
         error.is_finite = bool(np.isfinite(loss))
         raise error
+
+
+def _of_member(weights: Stacked, member: int) -> dict[str, Host]:
+    return {name: array[member] for name, array in weights.items()}

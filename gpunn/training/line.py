@@ -1,7 +1,7 @@
-"""Solving for a line, as a ridge or a lasso. Descent alone stops short where columns are alike.
+"""Solving for a network with no hidden layer, as a ridge or a lasso.
 
-Each member is solved at several penalties. The penalty with the lowest loss over all members'
-held-out rows is kept. For classes, those that are behind are not tried on the later members.
+Stochastic descent alone stops far short where columns are nearly collinear. Each member is solved
+at several penalties, and the penalty with the lowest loss on all members' held-out rows is kept.
 """
 
 from collections.abc import Callable
@@ -11,116 +11,152 @@ import numpy as np
 
 from gpunn.backend.device import CPU, Host, to_host
 from gpunn.forking import delaying_forks
-from gpunn.network.losses import Loss
+from gpunn.network.losses import Loss, Squared
 from gpunn.network.step import as_targets
 from gpunn.training.plan import Plan
 from gpunn.training.source import Source
 
-_CURVATURES = {"identity": 1.0, "softmax": 0.5, "sigmoid": 0.25}  # the most that a loss has
-_RIDGE_PENALTIES = np.geomspace(1e-7, 10, 9)  # for each row
-_LASSO_PENALTIES = np.geomspace(0.01, 0.5, 6)  # as shares of the least that leaves no weight
+# The largest second derivative of the loss that goes with each link.
+_CURVATURES = {"identity": 1.0, "softmax": 0.5, "sigmoid": 0.25}
+_RIDGE_PENALTIES = np.geomspace(1e-7, 10, 9)  # for a loss that is a mean over rows
+_LASSO_PENALTIES = np.geomspace(0.01, 0.5, 6)  # as shares of the one that makes every weight 0
+# Penalties are known by their numbers, with the ridge's first.
+_PENALTY_COUNT = len(_RIDGE_PENALTIES) + len(_LASSO_PENALTIES)
+_FINALISTS = 3
+_ENOUGH_ROWS = 400  # So many held-out rows show which penalties may still win.
 _LEAST_VARIANCE = 1e-10
-_PENALTIES = len(_RIDGE_PENALTIES) + len(_LASSO_PENALTIES)
-_FINALISTS, _ENOUGH_ROWS = 3, 400  # so many held-out rows tell which penalties may yet win
-_MOST_STEPS, _SETTLED = 150, 1e-3
+_MOST_STEPS = 150
+_TOLERANCE = 1e-3  # Descent ends when a step changes the outputs by this share.
 
 
 class _Rows(NamedTuple):
     x: Host
     y: Host
-    training: Host  # (rows, members): each row's weight for each member, or 0
-    held: Host  # likewise
+    training: Host  # (rows, members): the row's weight if that member trains on it, or else 0
+    held_out: Host  # the same, for the rows that it holds out
 
 
 def solved_lines(plan: Plan) -> tuple[Host, Host]:
     """Each member's weight, and its bias as one row."""
-    rows, loss, outputs = _gathered(plan), plan.step.loss, plan.config.outputs
-    y = as_targets(rows.y, np.zeros((1, outputs)), CPU.xp)
+    rows = _gathered(plan)
+    loss = plan.step.loss
+    y = as_targets(rows.y, np.zeros((1, plan.config.outputs)), CPU.xp)
+    # Squared errors are quick to solve for, and a few large ones could drop the best penalty.
+    drops_losers = not isinstance(plan.config.loss, Squared)
+    penalties = np.arange(_PENALTY_COUNT)
+    held_out_losses = np.zeros(_PENALTY_COUNT)
     lines: list[dict[int, Host]] = []  # each member's, by penalty
-    penalties, losses = np.arange(_PENALTIES), np.zeros(_PENALTIES)
     with delaying_forks(), CPU.limited_to(plan.threads), np.errstate(all="ignore"):
-        for training, held in zip(rows.training.T, rows.held.T):
-            seen = rows.held[:, : len(lines)].any(axis=1).sum()
-            # Squared errors are quick to solve for, and a few large ones could mislead.
-            if seen >= _ENOUGH_ROWS and loss.link != "identity":
-                penalties = np.sort(penalties[losses[penalties].argsort()[:_FINALISTS]])
-            learned, judged = np.flatnonzero(training), np.flatnonzero(held)
-            own = _Problem(rows.x[learned], y[learned], training[learned], loss).solved(penalties)
-            lines.append(dict(zip(penalties.tolist(), own.transpose(1, 2, 0))))
-            z = np.tensordot(own, _with_ones(rows.x[judged]).T, 1)
-            each = loss.value(z.reshape(outputs, -1).T, _repeated(y[judged], z.shape[1]), CPU.xp)
-            losses[penalties] += each.reshape(z.shape[1:]) @ held[judged]
-    winner = penalties[np.nanargmin(losses[penalties])]
+        for member in range(plan.config.members):
+            rows_scored = rows.held_out[:, :member].any(axis=1).sum()
+            if drops_losers and rows_scored >= _ENOUGH_ROWS:
+                best_first = penalties[held_out_losses[penalties].argsort()]
+                penalties = np.sort(best_first[:_FINALISTS])
+
+            training = np.flatnonzero(rows.training[:, member])
+            problem = _Problem(rows.x[training], y[training], rows.training[training, member], loss)
+            solutions = problem.solve(penalties)
+            lines.append(dict(zip(penalties.tolist(), solutions.transpose(1, 2, 0))))
+
+            held_out = np.flatnonzero(rows.held_out[:, member])
+            row_losses = _row_losses(solutions, rows.x[held_out], y[held_out], loss)
+            held_out_losses[penalties] += row_losses @ rows.held_out[held_out, member]
+    winner = penalties[np.nanargmin(held_out_losses[penalties])]
     best = np.stack([by_penalty[winner] for by_penalty in lines])
-    return plan.data.ranks.first((best[:, :-1], best[:, -1:]))
+    return plan.data.pool.first((best[:, :-1], best[:, -1:]))
 
 
 class _Problem:
-    """One member's. Its lines are (outputs, penalties, inputs + 1), with the bias last.
+    """One member's rows. Its solutions are (outputs, penalties, inputs + 1), with the bias last.
 
-    Outputs come first since NumPy is slow to sum along a short last axis, as a softmax would.
+    Outputs come first because NumPy is slow to sum along a short last axis, as a softmax would.
     """
 
     def __init__(self, x: Host, y: Host, weight: Host, loss: Loss) -> None:
-        self._y, self._shares, self._loss = y, weight / weight.sum(), loss
-        self._centre, self._curvature = self._shares @ x, _CURVATURES[loss.link]
+        self._row_shares = weight / weight.sum()
+        self._centre = self._row_shares @ x
         self._x = x - self._centre
+        self._y = y
+        self._loss = loss
+        self._curvature = _CURVATURES[loss.link]
 
-    def solved(self, penalties: Host) -> Host:
-        """`penalties` are places in order, among the ridge's and then the lasso's."""
-        variances, axes = _principal_axes(np.sqrt(self._shares)[:, None] * self._x)
-        ridges, lassos = np.split(penalties, [penalties.searchsorted(len(_RIDGE_PENALTIES))])
+    def solve(self, penalties: Host) -> Host:
+        """`penalties` are sorted numbers of penalties."""
+        variances, axes = _principal_axes(np.sqrt(self._row_shares)[:, None] * self._x)
+        is_ridge = penalties < len(_RIDGE_PENALTIES)
         parts = []
-        if len(ridges):
-            parts.append(self._ridges(variances, axes, _RIDGE_PENALTIES[ridges]))
-        if len(lassos):
-            shares = _LASSO_PENALTIES[lassos - len(_RIDGE_PENALTIES)]
+        if is_ridge.any():
+            parts.append(self._ridges(variances, axes, _RIDGE_PENALTIES[penalties[is_ridge]]))
+        if not is_ridge.all():
+            shares = _LASSO_PENALTIES[penalties[~is_ridge] - len(_RIDGE_PENALTIES)]
             parts.append(self._lassos(variances.max(), shares))
         lines = np.concatenate(parts, axis=1)
-        lines[..., -1] -= lines[..., :-1] @ self._centre
+        lines[..., -1] -= lines[..., :-1] @ self._centre  # The bias undoes the centring.
         return lines
 
     def _ridges(self, variances: Host, axes: Host, penalties: Host) -> Host:
         """Along the principal axes, each weight can take a step of its own size."""
-        kept = (variances / (variances + penalties[:, None])).astype(np.float32)
-        lines = self._descend(self._x @ axes, variances, len(kept), lambda weights: weights * kept)
+        factors = (variances / (variances + penalties[:, None])).astype(np.float32)
+
+        def shrink(weights: Host) -> Host:
+            return np.asarray(weights * factors)
+
+        lines = self._descend(self._x @ axes, variances, len(penalties), shrink)
         return np.concatenate([lines[..., :-1] @ axes.T, lines[..., -1:]], axis=2)
 
-    def _lassos(self, variance: float, penalties: Host) -> Host:
-        strongest = abs((self._shares * self._x.T) @ np.nan_to_num(self._y)).max()
-        cuts = (strongest * penalties[:, None] / (self._curvature * variance)).astype(np.float32)
-        return self._descend(self._x, variance, len(cuts), lambda w: w - w.clip(-cuts, cuts))
+    def _lassos(self, variance: float, shares: Host) -> Host:
+        strongest = abs((self._row_shares * self._x.T) @ np.nan_to_num(self._y)).max()
+        thresholds = (strongest * shares[:, None] / (self._curvature * variance)).astype(np.float32)
+
+        def soft_threshold(weights: Host) -> Host:
+            return np.asarray(weights - weights.clip(-thresholds, thresholds))
+
+        return self._descend(self._x, variance, len(shares), soft_threshold)
 
     def _descend(
         self, x: Host, variances: Host | float, penalties: int, shrink: Callable[[Host], Host]
     ) -> Host:
-        """Proximal descent with momentum (Beck and Teboulle, 2009)."""
-        x, outputs, shares = _with_ones(x), self._y.shape[1], self._shares.astype(np.float32)
+        """Proximal descent with momentum, or FISTA (Beck and Teboulle, 2009)."""
+        x = _with_ones(x)
+        y = _repeated(self._y, penalties)
+        outputs = self._y.shape[1]
+        row_shares = self._row_shares.astype(np.float32)
         rates = np.full(x.shape[1], 1 / self._curvature, np.float32)
         rates[:-1] /= variances
-        lines = ahead = np.zeros((outputs, penalties, len(rates)), np.float32)
-        y, z = _repeated(self._y, penalties), np.zeros(1, np.float32)
+        lines = lookahead = np.zeros((outputs, penalties, len(rates)), np.float32)
+        previous_z = np.zeros(1, np.float32)
         for step in range(_MOST_STEPS):
-            z, former_z = np.tensordot(ahead, x.T, 1), z
-            if np.linalg.norm(z - former_z) < _SETTLED * np.linalg.norm(z):
+            z = np.tensordot(lookahead, x.T, 1)
+            if np.linalg.norm(z - previous_z) < _TOLERANCE * np.linalg.norm(z):
                 break
-            slopes = self._loss.slope(z.reshape(outputs, -1).T, y, CPU.xp).T.reshape(z.shape)
-            moved = ahead - rates * np.tensordot(shares * slopes, x, 1)
+            d_z = self._loss.slope(z.reshape(outputs, -1).T, y, CPU.xp).T.reshape(z.shape)
+            moved = lookahead - rates * np.tensordot(row_shares * d_z, x, 1)
             moved[..., :-1] = shrink(moved[..., :-1])
-            lines, ahead = moved, moved + step / (step + 3) * (moved - lines)
+            lookahead = moved + step / (step + 3) * (moved - lines)
+            lines = moved
+            previous_z = z
         return lines
 
 
+def _row_losses(lines: Host, x: Host, y: Host, loss: Loss) -> Host:
+    """As (penalties, rows)."""
+    z = np.tensordot(lines, _with_ones(x).T, 1)
+    outputs, penalties, rows = z.shape
+    losses = loss.value(z.reshape(outputs, -1).T, _repeated(y, penalties), CPU.xp)
+    return np.asarray(losses.reshape(penalties, rows))
+
+
 def _principal_axes(x: Host) -> tuple[Host, Host]:
-    """The sums of squares along them, and the axes as columns. An SVD would take much longer."""
+    """The sum of squares along each axis, and the axes as columns. An SVD would be much slower."""
     is_wide = x.shape[1] > len(x)
     squares, vectors = np.linalg.eigh(x @ x.T if is_wide else x.T @ x)
     squares = np.maximum(squares, _LEAST_VARIANCE)
-    return squares, x.T @ vectors / np.sqrt(squares) if is_wide else vectors
+    axes = x.T @ vectors / np.sqrt(squares) if is_wide else vectors
+    return squares, axes
 
 
 def _repeated(y: Host, times: int) -> Host:
-    """Laid out as outputs are, with rows as neighbours."""
+    """`y` once for each penalty, in the memory order that the outputs have."""
     return np.tile(np.ascontiguousarray(y.T, np.float32), times).T
 
 
@@ -129,22 +165,26 @@ def _with_ones(x: Host) -> Host:
 
 
 def _gathered(plan: Plan) -> _Rows:
-    """The rows of all ranks, on the host, thinned to as many as can be solved for quickly."""
-    data, ranks = plan.data, plan.data.ranks
-    nothing = [rows[:0] for rows in data.held]
-    parts = [(plan.source, data.training, nothing if data.pair else data.held)]
-    if data.pair:
-        parts.append((Source(data.pair, CPU), nothing, data.held))
-    rng, gathered = np.random.default_rng([plan.config.seed, ranks.rank]), []
-    for source, training, held in parts:
-        rows = np.unique(np.concatenate([*training, *held]))
-        if (share := plan.config.solved_rows / sum(ranks.gather(len(rows)))) < 1:
-            rows = np.sort(rng.choice(rows, round(share * len(rows)), replace=False))
+    """The rows of all processes, on the host, thinned to as many as can be solved for quickly."""
+    data, pool = plan.data, plan.data.pool
+    rng = pool.generator(plan.config.seed)
+
+    def rows_of(source: Source, training: list[Host], held_out: list[Host]) -> list[_Rows]:
+        rows = np.unique(np.concatenate([*training, *held_out]))
+        rows = pool.choose(rows, plan.config.solved_rows, rng)
         weight = source.weights(rows).astype(float)
-        training_weights, held_weights = (
-            weight * np.stack([np.isin(rows, own) for own in side], axis=1)
-            for side in (training, held)
-        )
+
+        def weights_in(by_member: list[Host]) -> Host:
+            is_member_row = np.stack([np.isin(rows, wanted) for wanted in by_member], axis=1)
+            return np.asarray(weight * is_member_row)
+
         x = to_host(source.inputs(rows)).astype(float)
-        gathered += ranks.gather(_Rows(x, source.y[rows], training_weights, held_weights))
-    return _Rows(*map(np.concatenate, zip(*gathered)))
+        return pool.gather(_Rows(x, source.y[rows], weights_in(training), weights_in(held_out)))
+
+    if data.validation_set:
+        no_rows = [rows[:0] for rows in data.held_out_rows]
+        parts = rows_of(plan.source, data.training_rows, no_rows)
+        parts += rows_of(Source(data.validation_set, CPU), no_rows, data.held_out_rows)
+    else:
+        parts = rows_of(plan.source, data.training_rows, data.held_out_rows)
+    return _Rows(*map(np.concatenate, zip(*parts)))

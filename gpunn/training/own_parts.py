@@ -18,9 +18,11 @@ from gpunn.training.dataset import Dataset
 def check_parts(config: Config, data: Dataset, network: Network) -> None:
     check_own_layers(network)
     if isinstance(loss := config.loss, OwnLoss):
-        z, y = made_up(config.outputs), np.nan_to_num(data.examples.y[:8]).astype(float)
-        check_loss(loss, z, as_targets(np.resize(y, (len(z), y.shape[1])), z, CPU.xp))
-        if data.ranks.size > 1 and mixes_rows(lambda z: loss.slope(z, z * z, CPU.xp), z):
+        z = made_up(config.outputs)
+        some_targets = np.nan_to_num(data.examples.y[:8]).astype(float)
+        y = np.resize(some_targets, (len(z), some_targets.shape[1]))
+        check_loss(loss, z, as_targets(y, z, CPU.xp))
+        if data.pool.is_shared and mixes_rows(lambda z: loss.slope(z, z * z, CPU.xp), z):
             raise InputError(
                 f"{loss} gives a row a slope that depends on the other rows, but MPI ranks share "
                 "each batch out. Use one process, or a loss for each row alone."
@@ -32,8 +34,10 @@ def check_parts(config: Config, data: Dataset, network: Network) -> None:
 
 
 def schedule_factors(schedule: Schedule, t: Host) -> Host:
+    """The learning rate's factors when these shares of the steps are done."""
     factors = np.broadcast_to(schedule.factor(t, np), t.shape)
-    if (is_bad := ~((factors >= 0) & (factors < np.inf))).any():
+    is_bad = ~((factors >= 0) & (factors < np.inf))
+    if is_bad.any():
         raise InputError(
             f"The schedule {name_of_part(schedule)} gives a factor of {factors[is_bad][0]:g} when "
             f"{t[is_bad][0]:.0%} of the steps are done. Make it 0 or more from start to end."

@@ -5,14 +5,15 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-_QUIET_SECONDS = 0.5  # a job this short gets no bar, and never imports tqdm
+_QUIET_SECONDS = 0.5  # A shorter job gets no bar, and never imports tqdm.
 _FORMAT = "{desc} {percentage:3.0f}%|{bar}| epoch {n:.0f}/{total} [{elapsed}<{remaining}{postfix}]"
 
 
 class Progress:
     def __init__(self, wanted: bool | None, title: str, epochs: int) -> None:
         is_watched = "ipykernel" in sys.modules or bool(sys.stderr and sys.stderr.isatty())
-        self._is_shown, self._epochs = is_watched if wanted is None else wanted, epochs
+        self._is_shown = is_watched if wanted is None else wanted
+        self._epochs = epochs
         self._starts_at = time.monotonic() + (0 if wanted else _QUIET_SECONDS)
         self._title = title
         self._bar: Any = None

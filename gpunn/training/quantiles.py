@@ -1,7 +1,7 @@
-"""Correcting quantiles on held-out rows. Networks leave them too far apart where it is quiet.
+"""Correcting quantiles on held-out rows. Networks leave them too far apart where noise is low.
 
-Each is moved by a constant, and by a share of the distance between the outermost two. That is
-linear in the outputs, so it folds into the last layer.
+Each quantile is moved by a constant, and by a share of the distance between the outermost two.
+That is linear in the outputs, so it folds into the last layer.
 """
 
 import numpy as np
@@ -11,32 +11,35 @@ from gpunn.model.intervals import HeldOut
 from gpunn.tables.targets import Targets
 
 _FEWEST_ROWS = 100
-_HALF_TRUST = 100  # rows; so many get half of their correction
+_HALF_TRUST = 100  # With so many rows, half of the correction is applied.
 _ROUNDS = 40
 
 
 def corrections(rows: HeldOut, targets: Targets) -> tuple[Host, Host]:
     """The matrix that multiplies the outputs, and what is then added."""
     matrix, shift = np.eye(targets.outputs), np.zeros(targets.outputs)
-    for column, own in enumerate(np.arange(targets.outputs).reshape(-1, targets.width).T):
+    for column in range(targets.width):
+        outputs = np.arange(column, targets.outputs, targets.width)  # one for each quantile
         is_known = ~np.isnan(rows.y[:, column])
-        y, predicted = rows.y[is_known, column], rows.predicted[is_known][:, own]
+        y = rows.y[is_known, column]
+        predicted = rows.predicted[is_known][:, outputs]
         distance = predicted[:, -1] - predicted[:, 0]
         if len(y) < _FEWEST_ROWS or not (usual := np.median(distance)) > 0:
             continue
-        # In units of its own distance, a quiet row counts as much as a noisy one.
+        # In units of its own distance, a row with little noise counts as much as a noisy one.
         unit = np.maximum(distance, usual / 10)[:, None]
         features = np.stack([np.ones(len(y)), distance], axis=1) / unit
-        for output, level, quantile in zip(own, targets.quantiles, predicted.T):
+        for output, level, quantile in zip(outputs, targets.quantiles, predicted.T):
             errors = (y - quantile) / unit[:, 0]
             fit = _quantile_regression(features, errors, rows.weight[is_known, 0], level)
             shift[output], share = fit * len(y) / (len(y) + _HALF_TRUST)
-            matrix[own[[0, -1]], output] += -share, share
+            matrix[outputs[0], output] -= share
+            matrix[outputs[-1], output] += share
     return matrix, shift
 
 
 def _quantile_regression(features: Host, y: Host, weight: Host, level: float) -> Host:
-    """By least squares, reweighted again and again."""
+    """By iteratively reweighted least squares."""
     coefficients = np.zeros(features.shape[1])
     for _ in range(_ROUNDS):
         errors = y - features @ coefficients

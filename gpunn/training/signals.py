@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from time import monotonic
 from typing import Any, NoReturn
 
-_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"  # Windows alone has the last, and lacks SIGHUP
+_NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"  # Each system lacks one of the last two.
 _REQUESTS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _deadline = ContextVar("deadline", default=math.inf)
 
@@ -22,7 +22,7 @@ class OutOfTime(Exception):
 
 @contextlib.contextmanager
 def deadline(time: float) -> Iterator[None]:
-    """By `time.monotonic`, for any training in this context."""
+    """Stop any training in this context once `time.monotonic` passes this time."""
     token = _deadline.set(time)
     try:
         yield
@@ -52,9 +52,10 @@ def raise_for(number: int, frame: object = None) -> NoReturn:
 @contextlib.contextmanager
 def handled(handler: Callable[[int, Any], None] = raise_for) -> Iterator[None]:
     """Take over the signals that would end the process. The program's own handlers stay."""
-    is_main = threading.current_thread() is threading.main_thread()
-    usual = signal.SIG_DFL, signal.default_int_handler, raise_for
-    taken = {s: old for s in _REQUESTS if is_main and (old := signal.getsignal(s)) in usual}
+    is_main = threading.current_thread() is threading.main_thread()  # No other may set handlers.
+    replaceable = signal.SIG_DFL, signal.default_int_handler, raise_for
+    current = {number: signal.getsignal(number) for number in _REQUESTS if is_main}
+    taken = {number: old for number, old in current.items() if old in replaceable}
     for number in taken:
         signal.signal(number, handler)
     try:
@@ -68,5 +69,11 @@ def handled(handler: Callable[[int, Any], None] = raise_for) -> Iterator[None]:
 def deferred() -> Iterator[list[int]]:
     """The first signal only goes on this list, to be acted on between steps. A second raises."""
     pending: list[int] = []
-    with handled(lambda number, _: raise_for(number) if pending else pending.append(number)):
+
+    def note(number: int, frame: object) -> None:
+        if pending:
+            raise_for(number)
+        pending.append(number)
+
+    with handled(note):
         yield pending

@@ -39,10 +39,10 @@ def fit_supervised(
     calibrates: bool = True,
 ) -> Model:
     """The checkpoint keeps this trainer's state under the name `stage`."""
-    config, ranks = trainer.config, trainer.data.ranks
+    config, pool = trainer.config, trainer.data.pool
     supervisor = _Supervisor(trainer, checkpoint, stage)
-    supervisor.save()  # so that a path that cannot be written costs no training
-    has_callback = any(ranks.gather(config.callback is not None))
+    supervisor.save()  # A path that cannot be written then fails before any training.
+    has_callback = pool.any(config.callback is not None)
     with signals.deferred() as received:
         model = trainer.fit(
             after_epoch=supervisor.call_back if has_callback else None,
@@ -50,20 +50,22 @@ def fit_supervised(
             calibrates=calibrates,
         )
     with signals.attaching_model(lambda _: model):
-        if received:  # it came after the last step
+        if received:  # The signal came after the last step.
             signals.raise_for(received[0])
-        # Every rank takes the first one's model, since their processors may round differently.
-        fitted = ranks.first(model).fitted
-    # A model that is sent between ranks loses a loss that is the user's own.
+        # Every process takes the first one's model, since their processors may round differently.
+        fitted = pool.first(model).fitted
+    # A model that is sent between processes loses a loss that is the user's own.
     return Model(replace(fitted, loss=config.loss), trainer.plan.device)
 
 
 class _Supervisor:
-    """The trainer's hooks. MPI ranks share each decision to stop, so that they stop together."""
+    """The trainer's hooks. Processes share each decision to stop, so that they stop together."""
 
     def __init__(self, trainer: Trainer, checkpoint: Checkpoint | None, stage: str) -> None:
-        self._trainer, self._checkpoint, self._stage = trainer, checkpoint, stage
-        self._ranks = trainer.data.ranks
+        self._trainer = trainer
+        self._checkpoint = checkpoint
+        self._stage = stage
+        self._pool = trainer.data.pool
         self._callback_said_stop = False
 
     def save(self) -> None:
@@ -72,18 +74,17 @@ class _Supervisor:
 
     def call_back(self) -> bool:
         """Give the callback this epoch, and return whether it asks to stop."""
-        trainer, callback = self._trainer, self._trainer.config.callback
-        copy_weights = functools.cache(trainer.model_for_later)
+        state, callback = self._trainer.state, self._trainer.config.callback
+        copy_weights = functools.cache(self._trainer.outcome.model_for_later)
         epoch = Epoch(
-            number=trainer.state.epoch,
-            loss=trainer.latest("loss") or 0.0,
-            validation_loss=trainer.latest("validation_loss"),
-            learning_rate=trainer.latest("learning_rate") or 0.0,
+            number=state.epoch,
+            loss=state.latest("loss") or 0.0,
+            validation_loss=state.latest("validation_loss"),
+            learning_rate=state.latest("learning_rate") or 0.0,
             _copy_weights=copy_weights,
         )
         try:
-            says_stop = bool(callback and callback(epoch))
-            self._callback_said_stop = any(self._ranks.gather(says_stop))
+            self._callback_said_stop = self._pool.any(callback and callback(epoch))
         except BaseException:
             self.save()
             raise
@@ -97,8 +98,8 @@ class _Supervisor:
 
     def save_or_stop(self, received: list[int]) -> None:
         """Call it between steps, with the signals that have been `received`."""
-        own_request = received[0] if received else 0, signals.is_overdue()
-        signal, is_overdue = max(self._ranks.gather(own_request))
+        our_signal = received[0] if received else 0
+        signal, is_overdue = max(self._pool.gather((our_signal, signals.is_overdue())))
         has_epochs_left = self._trainer.epochs_left > 0
         is_ending = signal or is_overdue or self._callback_said_stop or not has_epochs_left
         if self._checkpoint and (is_ending or self._checkpoint.is_due):

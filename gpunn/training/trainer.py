@@ -1,4 +1,9 @@
-"""The one loop from a `Config` and data to a `Model`, for every engine, device and way in."""
+"""The one loop over epochs, for every engine, device and caller.
+
+Python does not take each step. It hands the engine a block of rows, their order, and a learning
+rate and a random key for each step. The engine then takes a fraction of a second's worth of steps,
+each of which is `TrainingStep.gradients` and then `TrainingStep.adjust`, in `network/step.py`.
+"""
 
 import contextlib
 from collections.abc import Callable
@@ -9,77 +14,65 @@ import numpy as np
 
 from gpunn.backend.device import Host
 from gpunn.engines.base import Stacked
-from gpunn.errors import DivergenceError, InputError
+from gpunn.errors import DivergenceError
 from gpunn.model import Model
-from gpunn.model.fitted import Fitted, Member
 from gpunn.network.dropout import step_keys
-from gpunn.network.epoch import BEST, FORMER_BEST
 from gpunn.network.schedules import Cyclic
-from gpunn.network.training_aids import without_aids
 from gpunn.seeds import generator
 from gpunn.training import signals
 from gpunn.training.config import Config
 from gpunn.training.dataset import Dataset
-from gpunn.training.divergence import DivergenceWatch, all_finite
+from gpunn.training.divergence import DivergenceWatch
 from gpunn.training.feed import Feed, Span
-from gpunn.training.order import RowOrder
+from gpunn.training.outcome import Outcome
 from gpunn.training.own_parts import schedule_factors
 from gpunn.training.plan import Plan
 from gpunn.training.progress import Progress
 from gpunn.training.source import Source
+from gpunn.training.start import starting_variables
 from gpunn.training.state import TrainState
 from gpunn.training.stopping import has_stalled
 from gpunn.training.validation import Validation
 
 Hook: TypeAlias = Callable[[], bool | None] | None
-_SALVAGE_ROWS = 256
+# A call takes at most so many times the epochs that came before it. A run that diverges early
+# then still has some good weights to return.
+_CALL_GROWTH = 15
 
 
 class Trainer:
     def __init__(self, config: Config, data: Dataset, state: TrainState | None = None) -> None:
-        self.config, self.data, self.plan = config, data, Plan(config, data)
-        plan, members = self.plan, range(config.members)
+        """Given a `state`, the run goes on from there."""
+        self.config = config
+        self.data = data
+        self.plan = plan = Plan(config, data)
         with plan.device.current():
-            first = TrainState.start(plan)
-            if state and any(
-                state.variables[n].shape != a.shape
-                for n, a in first.variables.items()
-                if n in state.variables
-            ):
-                raise InputError(
-                    "This checkpoint was made by an earlier gpunn, which read these columns as "
-                    "other inputs. Finish the run with that release, or name another file."
-                )
-            self.state, self._start = state or first, first.variables
-            # A run that 0.2.0 began may lack multipliers, which then start as usual.
-            self.state.variables = first.variables | self.state.variables
-            self.engine, self._steps_per_call = plan.start_engine(self.state.variables)
+            start = starting_variables(plan)
+            if state:
+                state.adopt_variables(start)
+            self.state = state or TrainState.new(start, config)
+            self.engine = plan.start_engine(self.state.variables)
+            self._steps_per_call = plan.steps_per_call(self.engine.name)
             self.validation = Validation(plan, self.engine) if plan.validates else None
-        self._watch = DivergenceWatch(plan, self.state, self._start)
-        self.order = RowOrder(
-            config, data.training, plan.batches, data.ranks, plan.source.run_length
-        )
-        self._feed = Feed(self.order, plan.source, self._steps_per_call)
-        seeds = (generator(config.seed, "dropout", m).integers(2**32) for m in members)
-        self._seeds = np.fromiter(seeds if np.any(config.dropout) else [0], np.uint32)[:, None]
+        self._watch = DivergenceWatch(plan, self.state, start)
+        self.outcome = Outcome(plan, self.engine, self.state, start)
+        self._feed = Feed(plan.row_order(), plan.source, self._steps_per_call)
+        self._dropout_seeds = _dropout_seeds(config)
         self._last_epoch = config.last_epoch or config.epochs
-        self.logs_each_step = False  # or else an engine sums steps, so that little comes out
-        self.last_totals: Stacked = {}  # (members, epochs, sums), of the epochs that ended last
-
-    @property
-    def is_going(self) -> Host:
-        """Which members have not run out of patience."""
-        return self.state.stale_epochs < (self.config.patience or np.inf)
+        self.last_totals: Stacked = {}  # of the epochs that ended last: (members, epochs, entries)
 
     @property
     def epochs_left(self) -> int:
-        is_over = not self.is_going.any() or (self.config.stalls and self.state.has_stalled)
-        return 0 if is_over else self._last_epoch - self.state.epoch
+        config, state = self.config, self.state
+        is_out_of_patience = not state.active_members(config.patience).any()
+        if is_out_of_patience or (config.stops_on_plateau and state.has_stalled):
+            return 0
+        return self._last_epoch - state.epoch
 
     def fit(
         self, after_epoch: Hook = None, after_steps: Hook = None, *, calibrates: bool = True
     ) -> Model:
-        """`run`, and the model that comes of it: on the exception, if it ends in one."""
+        """`run`, and return the model. Any exception carries the best model so far."""
         with signals.attaching_model(self._model_after):
             try:
                 last_weights = self.run(after_epoch, after_steps)
@@ -91,185 +84,135 @@ class Trainer:
             if self.validation and self.config.calibrates and calibrates:
                 with self.plan.device.current():
                     self.state.temperature = self.validation.calibrate()
-            return self.model(self.kept(last_weights))
+            return self.outcome.model(self.outcome.members(last_weights))
 
     def run(self, after_epoch: Hook = None, after_steps: Hook = None) -> Stacked:
         """Train until done, or until `after_epoch` returns True, and return the last weights.
 
-        Hooks see a whole state.
+        The hooks are called between the engine's calls, so they may save the state.
         """
-        config, steps = self.config, self.plan.batches.steps
-        sees_each = after_epoch or self.validation or config.patience or self.plan.judged
-        most_epochs = 1 if sees_each else max(1, self._steps_per_call // steps)
-        progress = Progress(config.progress, config.title, self.state.epoch + self.epochs_left)
+        config, state = self.config, self.state
+        steps_per_epoch = self.plan.batches.steps
+        if after_epoch or self.validation or config.patience or config.keeps_average:
+            epochs_per_call = 1  # Each epoch's end has work to do.
+        else:
+            epochs_per_call = max(1, self._steps_per_call // steps_per_epoch)
+
+        progress = Progress(config.progress, config.title, state.epoch + self.epochs_left)
         with self.plan.device.current(), contextlib.closing(progress):
             is_asked_to_stop = False
             while self.epochs_left and not is_asked_to_stop:
-                self._take_steps(most_epochs)
-                if self.state.position % steps == 0:
+                self._take_steps(epochs_per_call)
+                if state.position % steps_per_epoch == 0:
                     self._end_epochs()
                     is_asked_to_stop = bool(after_epoch and after_epoch())
-                progress.advance(self.state.epoch + self.state.position / steps, self.latest)
+                progress.advance(state.epoch + state.position / steps_per_epoch, state.latest)
                 if after_steps:
                     after_steps()
             last_weights: Stacked = self.engine.read(self.engine.job.parameters)
             self._watch.check_ending(self.engine, last_weights)
         return last_weights
 
-    def latest(self, name: str) -> float | None:
-        """The mean over members of the last figure of this name in their histories."""
-        figures = [history[name][-1] for history in self.state.history if history.get(name)]
-        return sum(figures) / len(figures) if figures else None
-
     def snapshot(self) -> TrainState:
         with self.plan.device.current():
             return replace(self.state, variables=self.engine.read(self.state.variables))
 
-    def model(self, members: list[Member] | None = None) -> Model:
-        """What stopping now would give."""
-        return self.model_for_later(members)()
-
-    def model_for_later(self, members: list[Member] | None = None) -> Callable[[], Model]:
-        """The weights are copied now. Histories only grow, so they are cut when asked for."""
-        config, data, network = self.config, self.data, self.plan.network
-        members, epochs = members or self.kept(), self.state.epoch
-        temperatures = self.state.temperature.tolist()
-        settings = config.loss.link, config.loss, data.encoding, data.targets, config.recipe
-        engine, precision = self.engine.name, self.engine.precision
-        device, rescaling = self.plan.device, data.rescaling
-
-        def finished(member: Member, temperature: float) -> Member:
-            parameters = network.tempered(without_aids(member.parameters), temperature)
-            if rescaling:
-                parameters = network.preceded_by(parameters, rescaling.centre, rescaling.factor)
-            history = {name: values[:epochs] for name, values in member.history.items()}
-            return Member(parameters, history, member.epoch)
-
-        def model() -> Model:
-            each = list(map(finished, members, temperatures))
-            return Model(Fitted(network, each, *settings, engine, precision), device)
-
-        return model
-
     def source_for_model(self, *, held_out: bool) -> Source:
-        """The training or validation rows, as the finished model takes them."""
+        """The training or validation rows, encoded as the finished model takes them."""
         data = self.data
         if data.rescaling:
-            examples = data.pair if held_out and data.pair else data.examples
+            examples = data.validation_set if held_out and data.validation_set else data.examples
             return Source(replace(examples, encoding=data.encoding), self.plan.device)
         return self.validation.source if held_out and self.validation else self.plan.source
 
-    def kept(self, last_weights: Stacked | None = None) -> list[Member]:
-        """The best on held-out rows; with none, the latest, unless it is spoiled or was left."""
-        state = self.state
-        if self.validation and state.epoch:
-            return self._members(BEST, state.best_epoch)
-        copy = self.plan.judged if state.epoch else ""
-        latest = self._members(copy, state.epoch, None if copy else last_weights)
-        is_current = self.is_going | (len(latest) == 1)
-        is_sound = is_current & [all_finite(member.parameters.values()) for member in latest]
-        best = latest if all(is_sound) else self._members(BEST, state.best_epoch)
-        return [own if ok else other for own, other, ok in zip(latest, best, is_sound)]
-
     def _take_steps(self, most_epochs: int) -> None:
-        state, steps = self.state, self.plan.batches.steps
-        done = state.epoch * steps + state.position
+        """One call of the engine."""
+        state = self.state
+        steps_per_epoch = self.plan.batches.steps
+        done = state.epoch * steps_per_epoch + state.position
         block, order = self._feed.take(self._span(done, most_epochs))
-        numbers = np.arange(order.shape[1])
-        keys = step_keys(self._seeds, (state.step + numbers).astype(np.uint32))
-        starts = numbers[:: 1 if self.logs_each_step else steps]
-        if not done:  # the first step's loss is that of the untrained network
-            starts = np.union1d(starts, numbers[:2])
-        totals = self.engine.run(
-            block,
-            order,
-            self._factors(done + numbers),
-            np.broadcast_to(keys, order.shape[:2]),
-            starts,
-            meanwhile=lambda: self._feed.prepare(self._span(done + len(numbers), most_epochs)),
-        )
-        self._watch.check_steps(totals, epochs=(done + starts) // steps + 1)
-        state.step += len(numbers)
-        state.position += len(numbers)
-        state.totals = {
-            name: np.concatenate([state.totals.get(name, log[:, :0]), log], axis=1)
-            for name, log in totals.items()
-        }
+        members, count, _ = order.shape
+        steps = np.arange(count)
+        rates = self._schedule_at(done + steps)
+        keys = step_keys(self._dropout_seeds, (state.step + steps).astype(np.uint32))
 
-    def _span(self, done: int, most_epochs: int) -> Span:
-        epoch, step = divmod(done, self.plan.batches.steps)
-        # Calls start short, so that a run that blows up early still has a model to show.
-        epochs = 1 if step else min(most_epochs, self._last_epoch - epoch, max(1, 15 * epoch))
-        return Span(epoch, epochs, step)
+        # The engine adds up the loss from each of these steps until the next.
+        log_starts = steps if self.config.logs_each_step else steps[::steps_per_epoch]
+        if done == 0:  # The first step is logged alone, to give the untrained network's loss.
+            log_starts = np.union1d(log_starts, steps[:2])
+
+        def prefetch() -> Host | None:
+            return self._feed.prefetch(self._span(done + count, most_epochs))
+
+        keys = np.broadcast_to(keys, (members, count))
+        totals = self.engine.run(block, order, rates, keys, log_starts, meanwhile=prefetch)
+        self._watch.check_steps(totals, epochs=(done + log_starts) // steps_per_epoch + 1)
+        state.step += count
+        state.position += count
+        if state.totals:
+            totals = {name: np.hstack([state.totals[name], totals[name]]) for name in totals}
+        state.totals = totals
+
+    def _span(self, steps_done: int, most_epochs: int) -> Span:
+        """What the next call should cover."""
+        epoch, step = divmod(steps_done, self.plan.batches.steps)
+        if step:
+            return Span(epoch, 1, step)
+        epochs = min(most_epochs, self._last_epoch - epoch, max(1, _CALL_GROWTH * epoch))
+        return Span(epoch, epochs, 0)
 
     def _end_epochs(self) -> None:
-        config, state, engine, steps = self.config, self.state, self.engine, self.plan.batches.steps
-        shape = config.members, state.position // steps, -1
-        totals = {name: log.reshape(shape) for name, log in state.totals.items()}
-        sums = totals["loss"].sum(axis=2)
-        means = sums / totals["weight"].sum(axis=2)
-        self._watch.check_epochs(means)
-        factors = self._factors((state.epoch + np.arange(means.shape[1])) * steps)
-        rates = np.full(config.members, config.learning_rate)[:, None] * factors
-        columns = {"loss": sums if config.sums_loss else means, "learning_rate": rates}
-        if self.plan.judged:
-            engine.update(
-                "average", np.full(config.members, config.averaging if state.epoch else 1)
-            )
-        scores, temperature = means[:, -1], state.temperature
+        """Record the epochs that just ended, validate, and keep the weights if they are best."""
+        config, state = self.config, self.state
+        steps_per_epoch = self.plan.batches.steps
+        epochs = state.position // steps_per_epoch
+        totals = {
+            name: log.reshape(config.members, epochs, -1) for name, log in state.totals.items()
+        }
+        loss_sums = totals["loss"].sum(axis=2)
+        mean_losses = loss_sums / totals["weight"].sum(axis=2)
+        self._watch.check_epochs(mean_losses)
+        factors = self._schedule_at((state.epoch + np.arange(epochs)) * steps_per_epoch)
+        figures = {
+            "loss": loss_sums if config.sums_loss else mean_losses,
+            "learning_rate": np.full(config.members, config.learning_rate)[:, None] * factors,
+        }
+
+        if config.keeps_average:
+            rate = config.ema_rate if state.epoch else 1  # The starting weights have no share.
+            self.engine.update("average", np.full(config.members, rate))
+        scores = mean_losses[:, -1]
+        temperature = state.temperature
         if self.validation:
-            figures, temperature = self.validation.scores()
-            columns |= {name: values[:, None] for name, values in figures.items()}
-            scores = figures.get("validation_metric", figures["validation_loss"])
-        state.epoch += means.shape[1]
-        self.last_totals, state.totals, state.position = totals, {}, 0
-        is_best = state.record(columns, scores, self.is_going)
+            held_out, temperature = self.validation.evaluate()
+            figures |= {name: values[:, None] for name, values in held_out.items()}
+            scores = held_out.get("validation_metric", held_out["validation_loss"])
+
+        self.last_totals = totals
+        state.epoch += epochs
+        state.position = 0
+        state.totals = {}
+        is_best = state.record(figures, scores, state.active_members(config.patience))
         state.temperature = np.where(is_best, temperature, state.temperature)
         if self.validation and isinstance(config.schedule, Cyclic) and not config.patience:
             state.has_stalled = has_stalled(
                 state.history, config.schedule, config.epochs, config.least_epochs
             )
         if is_best.any():
-            engine.update("keep_best", is_best)
+            self.engine.update("keep_best", is_best)
 
-    def _factors(self, steps: Host) -> Host:
-        t = steps / (self.config.epochs * self.plan.batches.steps)
-        return schedule_factors(self.config.schedule, t)
-
-    def _members(
-        self, copy: str, epochs: Host | int, variables: Stacked | None = None
-    ) -> list[Member]:
-        names = self.engine.job.parameters
-        with self.plan.device.current():
-            stacked = variables or self.engine.read(copy + name for name in names)
-        return [
-            Member(
-                {name: stacked[copy + name][member] for name in names},
-                history,
-                int(np.broadcast_to(epochs, self.config.members)[member]),
-            )
-            for member, history in enumerate(self.state.history)
-        ]
+    def _schedule_at(self, steps: Host) -> Host:
+        return schedule_factors(self.config.schedule, steps / self.plan.total_steps)
 
     def _model_after(self, error: BaseException) -> Model:
-        return self.model(self._salvaged() if isinstance(error, DivergenceError) else None)
+        if isinstance(error, DivergenceError):
+            return self.outcome.model(self.outcome.members_before_divergence(self._watch))
+        return self.outcome.model()
 
-    def _salvaged(self) -> list[Member]:
-        """The best members after divergence. An epoch's last steps may have spoiled its weights
-        without spoiling its mean loss, so each candidate must still beat the start."""
-        rows, state = self.data.training[0], self.state
 
-        def loss(member: Member) -> float:
-            with self.plan.device.current():
-                return self._watch.mean_loss(
-                    member.parameters, rows[:: len(rows) // _SALVAGE_ROWS + 1]
-                )
-
-        later = (
-            self._members(BEST, state.best_epoch),
-            self._members(FORMER_BEST, state.former_epoch),
-        )
-        return [
-            next((member for member in others if loss(member) <= loss(start)), start)
-            for start, *others in zip(self._members("", 0, self._start), *later)
-        ]
+def _dropout_seeds(config: Config) -> Host:
+    """As a column, with a row for each member. Without dropout, one unused seed serves them all."""
+    if not np.any(config.dropout):
+        return np.zeros((1, 1), np.uint32)
+    generators = (generator(config.seed, "dropout", member) for member in range(config.members))
+    return np.array([[rng.integers(2**32)] for rng in generators], np.uint32)

@@ -9,7 +9,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import gpunn
-from gpunn.training import resolve
+from gpunn.auto import resolve
 from tests.helpers import curve, flat
 
 TESTED = 1000

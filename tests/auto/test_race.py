@@ -8,8 +8,7 @@ import pytest
 from scipy.special import expit
 
 import gpunn
-from gpunn.auto import race
-from gpunn.training import recipes
+from gpunn.auto import race, recipes
 from tests.helpers import blobs, curve, flat
 
 
@@ -47,7 +46,7 @@ def test_each_recipe_wins_its_own_kind_of_data(data, winner, members, pilots):
     assert epochs == list(range(1, len(model.history["loss"]) + 1))
     assert [pilot.config.recipe for pilot in pilots[:3]] == ["tabular", "smooth", "linear"]
     for pilot in pilots:
-        np.testing.assert_array_equal(pilot.data.held, pilots[0].data.held)
+        np.testing.assert_array_equal(pilot.data.held_out_rows, pilots[0].data.held_out_rows)
     np.testing.assert_array_equal(flat(model), flat(gpunn.train(X, y, recipe=winner)))
 
 
@@ -91,7 +90,9 @@ def test_pilots_take_a_sample_of_a_file_and_heed_weights_and_a_pair(tmp_path, pi
     options = {"sample_weight": np.where(is_spoiled, 0, 1), "validation": curve(60, seed=1)}
     model = gpunn.train(np.load(tmp_path / "X.npy", mmap_mode="r"), y + 99 * is_spoiled, **options)
     assert model.recipe == "smooth" and model.score(*curve(seed=2)) > 0.98
-    assert {(len(p.data.training[0]), len(p.data.held[0])) for p in pilots} == {(200, 60)}
+    assert {(len(p.data.training_rows[0]), len(p.data.held_out_rows[0])) for p in pilots} == {
+        (200, 60)
+    }
 
 
 def test_a_line_that_wins_only_for_want_of_rows_loses_on_more(pilots, monkeypatch):
@@ -151,7 +152,7 @@ def test_a_run_that_keeps_gaining_goes_to_the_end():
 def test_on_many_rows_members_go_through_them_side_by_side(monkeypatch):
     from gpunn.training import order, source
 
-    monkeypatch.setattr(order, "_SHARED_ROWS", 1000)
+    monkeypatch.setattr(order, "_MANY_ROWS", 1000)
     orders, fetch = [], source.Source.fetch
     monkeypatch.setattr(source.Source, "fetch", lambda s, o: orders.append(o) or fetch(s, o))
     gpunn.train(*blobs(4000), recipe="tabular", hidden=2, members=8, epochs=1, engine="compiled")

@@ -91,7 +91,7 @@ def test_cublas_is_replayed_from_graphs_for_all_members_at_once(machine, monkeyp
 
 @pytest.mark.slow
 def test_a_first_fit_compiles_only_the_winner_of_the_race(machine, monkeypatch):
-    monkeypatch.setattr("gpunn.training.recipes._epochs", lambda rows: 1)
+    monkeypatch.setattr("gpunn.auto.recipes._epochs", lambda rows: 1)
     model = gpunn.train(*blobs(60), device="cuda")
     assert model.device == "cuda:0" and program.generate.cache_info().misses == 1
 

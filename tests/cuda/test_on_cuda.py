@@ -111,7 +111,7 @@ def test_float32_matches_the_cpu(cupy, activation):
 
 @pytest.mark.slow
 def test_the_race_and_statistics_of_data_on_the_device_match_the_cpu(cupy, monkeypatch):
-    monkeypatch.setattr("gpunn.training.recipes._epochs", lambda rows: 1)
+    monkeypatch.setattr("gpunn.auto.recipes._epochs", lambda rows: 1)
     monkeypatch.setattr("gpunn.auto.race._PILOT_ROWS", 100)
     rng = np.random.default_rng(0)
     X = np.c_[rng.integers(18, size=1000), rng.normal(size=1000)]

@@ -13,7 +13,7 @@ from tests.tables.test_statistics import prepared
 
 def straddling(data, groups):
     """How many groups lie on both sides of a member's split."""
-    pairs = zip(data.training, data.held)
+    pairs = zip(data.training_rows, data.held_out_rows)
     return sum(len(np.intersect1d(groups[training], groups[held])) for training, held in pairs)
 
 
@@ -24,7 +24,7 @@ def test_copies_stay_on_one_side(form, target):
     X, y = rng.normal(size=(200, 5)).round(1), rng.normal(size=200)
     rows = rng.permutation(np.repeat(np.arange(200), rng.integers(1, 5, 200)))
     data = prepared(form(X[rows]), y[rows] > 0 if target == "classes" else y[rows])
-    assert straddling(data, rows) == 0 and all(map(len, data.held))
+    assert straddling(data, rows) == 0 and all(map(len, data.held_out_rows))
 
 
 def test_copies_share_a_fold_so_that_no_mean_holds_their_target():
@@ -43,7 +43,7 @@ def test_rows_that_repeat_by_chance_are_split_one_by_one(kind):
         X = rng.normal(size=(400, 6))[rng.integers(400, size=2000)]
     y = X.sum(axis=1) % 2 if kind == "a lookup" else rng.random(2000) < expit(X[:, 0] - 1)
     data = prepared(X, y)
-    assert {len(rows) for rows in data.held} == {249, 250}
+    assert {len(rows) for rows in data.held_out_rows} == {249, 250}
     assert straddling(data, np.unique(np.c_[X, y], axis=0, return_inverse=True)[1]) > 100
 
 
@@ -52,7 +52,7 @@ def test_groups_stay_on_one_side(form):
     rng = np.random.default_rng(0)
     groups = rng.integers(37, size=500)
     data = prepared(rng.normal(size=(500, 3)), groups % 2, groups=form(groups))
-    assert straddling(data, groups) == 0 and all(map(len, data.held))
+    assert straddling(data, groups) == 0 and all(map(len, data.held_out_rows))
 
 
 def test_groups_keep_a_model_from_trusting_what_it_knows_of_each_patient():

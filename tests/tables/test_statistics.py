@@ -8,10 +8,10 @@ import pytest
 
 import gpunn
 from gpunn.auto.api import fit
-from gpunn.backend.ranks import Ranks
-from gpunn.training.config import Config
+from gpunn.auto.candidates import Candidate
+from gpunn.auto.checking import check_data
+from gpunn.auto.request import Request
 from gpunn.training.dataset import prepare
-from gpunn.training.labelled import label
 
 QUICK = {"recipe": "tabular", "hidden": 32, "epochs": 12, "batch_size": 64, "engine": "compiled"}
 
@@ -28,9 +28,9 @@ def rmse(model, X, y):
 
 
 def prepared(X, y, **options):
-    given = Config.given(options)
-    data = label(X, y, given, Ranks())
-    return prepare(data, data.resolve(given))
+    request = Request.of(options)
+    data = check_data(X, y, request)
+    return prepare(data, Candidate(request).config_for(data))
 
 
 def test_thousands_of_levels_of_pure_noise_do_no_harm():
@@ -57,8 +57,8 @@ def test_a_rows_means_come_from_the_rows_outside_its_members_held_set():
     X, y = table(2400, 60, 1, 0)
     data = prepared(X, y)
     means = data.examples.encoding.whole(data.examples.table)[:, -2]
-    assert len(np.unique(np.concatenate(data.held))) == len(X)
-    for held, training in zip(data.held, data.training):
+    assert len(np.unique(np.concatenate(data.held_out_rows))) == len(X)
+    for held, training in zip(data.held_out_rows, data.training_rows):
         outside = pd.Series(y[training]).groupby(X["level"].to_numpy()[training]).mean()
         assert np.corrcoef(means[held], outside[X["level"].iloc[held]])[0, 1] > 0.9999
 

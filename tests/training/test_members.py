@@ -26,7 +26,7 @@ def test_members_are_independent_and_predict_their_average(engine):
 def test_members_hold_out_different_rows_in_proportion():
     labels = np.repeat([0, 1, 2], [700, 299, 1])
     held = list(
-        map(np.flatnonzero, split_rows(1000, labels, 0.19, 5, np.random.default_rng(0)).held)
+        map(np.flatnonzero, split_rows(1000, labels, 0.19, 5, np.random.default_rng(0)).is_held_out)
     )
     assert len(set(np.concatenate(held))) == 5 * 190
     for rows in held:

@@ -1,13 +1,13 @@
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
 import scipy.sparse
 
 import gpunn
-from gpunn.backend.ranks import Ranks
+from gpunn.backend.pool import ALONE
 from gpunn.training import source
-from gpunn.training.config import Config
 from gpunn.training.order import Batches, RowOrder
 from tests.helpers import blobs, flat
 from tests.model.tables import mixed
@@ -51,7 +51,8 @@ def test_a_file_sorted_by_class_trains_without_being_loaded(tmp_path, monkeypatc
 
 def test_runs_cover_every_row_and_mix_the_whole_file_into_each_batch():
     rows = np.arange(200_000, dtype=np.int32)
-    order = RowOrder(Config(), [rows], Batches(1000, 200, 0), Ranks(), 50).deal(0, 1)[0]
+    config = mock.Mock(shuffle=True, seed=0, row_order=None)
+    order = RowOrder(config, [rows], Batches(1000, 200, 0), ALONE, 50).deal(0, 1)[0]
     np.testing.assert_array_equal(np.sort(order, axis=None), rows)
     assert np.abs((order < 100_000).mean(axis=1) - 0.5).max() < 0.2
     assert len(np.unique(order[:100] // 50)) <= 1024
@@ -69,6 +70,6 @@ def test_a_frame_too_large_to_hold_encoded_gives_the_same_bits(monkeypatch):
     options = {"hidden": 8, "epochs": 2, "members": 2, "engine": "compiled"}
     expected = flat(gpunn.train(X, y, **options))
     monkeypatch.setattr(source, "_SMALL_BYTES", 0)
-    monkeypatch.setattr(source, "_room_to_hold", lambda *arguments: 0)
+    monkeypatch.setattr(source, "_room", lambda *arguments: 0)
     monkeypatch.setattr(source, "BLOCK_BYTES", 200_000)
     np.testing.assert_array_equal(flat(gpunn.train(X, y, **options)), expected)
