@@ -1,13 +1,28 @@
-"""What the namespaces that record share: the tracer, the tape of derivatives, and ONNX's."""
+"""Python's operators and the composite Array API functions, written once.
+
+Three namespaces record operations and inherit these: the compiler's tracer, the tape that derives
+gradients, and the ONNX graph.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 
-def _operator(name: str, *, swap: bool = False) -> Callable[..., Any]:
+def _operator(name: str) -> Callable[..., Any]:
+    """Make a method that calls `xp.<name>(self, ...)`."""
+
     def method(self: "Operators", *others: Any, **options: Any) -> Any:
-        return getattr(self.xp, name)(*((*others, self) if swap else (self, *others)), **options)
+        return getattr(self.xp, name)(self, *others, **options)
+
+    return method
+
+
+def _reflected(name: str) -> Callable[..., Any]:
+    """Make a method that calls `xp.<name>(other, self)`."""
+
+    def method(self: "Operators", other: Any) -> Any:
+        return getattr(self.xp, name)(other, self)
 
     return method
 
@@ -15,25 +30,29 @@ def _operator(name: str, *, swap: bool = False) -> Callable[..., Any]:
 class Operators:
     """Python's operators for an array. Each calls its function in `xp`."""
 
-    __array_ufunc__ = None  # makes NumPy's values defer to our reflected operators
+    __array_ufunc__ = None  # this makes NumPy's values defer to the reflected operators
     xp: Any
 
-    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", swap=True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", swap=True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", swap=True)
-    __pow__, __rpow__ = _operator("pow"), _operator("pow", swap=True)
+    __add__, __radd__ = _operator("add"), _reflected("add")
+    __sub__, __rsub__ = _operator("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _operator("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _operator("divide"), _reflected("divide")
+    __mod__, __rmod__ = _operator("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _operator("pow"), _reflected("pow")
+    __matmul__, __rmatmul__ = _operator("matmul"), _reflected("matmul")
+    __pos__ = _operator("positive")
+    __neg__ = _operator("negative")
+    __abs__ = _operator("abs")
+
     __lt__, __gt__ = _operator("less"), _operator("greater")
     __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
-    __and__, __or__ = _operator("bitwise_and"), _operator("bitwise_or")
-    __xor__, __invert__ = _operator("bitwise_xor"), _operator("logical_not")
+
+    __and__, __rand__ = _operator("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _operator("bitwise_or"), _reflected("bitwise_or")
+    __xor__ = _operator("bitwise_xor")
+    __invert__ = _operator("logical_not")
     __lshift__, __rshift__ = _operator("bitwise_left_shift"), _operator("bitwise_right_shift")
-    __neg__, __abs__, __matmul__ = _operator("negative"), _operator("abs"), _operator("matmul")
-    __mod__, __rmod__ = _operator("remainder"), _operator("remainder", swap=True)
-    __pos__ = _operator("positive")
-    __rand__, __ror__ = _operator("bitwise_and", swap=True), _operator("bitwise_or", swap=True)
-    __rmatmul__ = _operator("matmul", swap=True)
 
     @property
     def T(self) -> Any:
@@ -46,11 +65,16 @@ class Operators:
 
 
 class Composites:
-    """Functions of the standard, spelled with simpler ones. A namespace inherits them."""
+    """Functions of the Array API standard, written in terms of simpler ones."""
 
-    pi, e, inf, nan, newaxis = math.pi, math.e, math.inf, math.nan, None
+    pi = math.pi
+    e = math.e
+    inf = math.inf
+    nan = math.nan
+    newaxis = None
 
     def __getattr__(self, name: str) -> Any:
+        """Look up one of the simpler functions. Each namespace supplies its own."""
         raise NotImplementedError
 
     def ones_like(self, x: Any, dtype: Any = None) -> Any:
@@ -82,7 +106,8 @@ class Composites:
         return x if max is None else self.minimum(x, max)
 
     def logaddexp(self, a: Any, b: Any) -> Any:
-        larger, smaller = self.where(a > b, a, b), self.where(a > b, b, a)
+        larger = self.where(a > b, a, b)
+        smaller = self.where(a > b, b, a)
         return larger + self.log1p(self.exp(smaller - larger))
 
     def min(self, x: Any, axis: int | None = None, keepdims: bool = False) -> Any:
@@ -99,38 +124,57 @@ class Composites:
         return squares / (_count(x, axis) - correction)
 
     def std(self, x: Any, **options: Any) -> Any:
-        """Where all values are equal its slope is 0, as PyTorch's is, and not NaN."""
+        """Where all values are equal, the derivative is 0 as in PyTorch, and not NaN."""
         variance = self.var(x, **options)
-        return self.where(variance == 0, 0.0, self.sqrt(self.where(variance == 0, 1.0, variance)))
+        is_zero = variance == 0
+        root = self.sqrt(self.where(is_zero, 1.0, variance))
+        return self.where(is_zero, 0.0, root)
 
     def stack(self, arrays: Sequence[Any], axis: int = 0) -> Any:
         return self.concat([self.expand_dims(x, axis=axis) for x in arrays], axis=axis)
 
     def expand_dims(self, x: Any, axis: int = 0) -> Any:
-        before = (slice(None),) * (axis % (x.ndim + 1))
-        return x[(*before, None, ...)]
+        return _index_along(x, axis % (x.ndim + 1), None)
 
     def squeeze(self, x: Any, axis: int) -> Any:
-        return x[(*(slice(None),) * (axis % x.ndim), 0, ...)]
+        return _index_along(x, axis % x.ndim, 0)
 
     def take_along_axis(self, x: Any, indices: Any, axis: int = -1) -> Any:
-        """Of one column for each row, such as the action that was taken."""
-        if x.ndim != 2 or axis not in (1, -1) or indices.shape[1:] != (1,):
+        """Take one column from each row, such as a chosen action's value, by masking the others.
+
+        Any other use is passed on to the namespace's own function, if it has one.
+        """
+        is_one_per_row = x.ndim == 2 and axis in (1, -1) and indices.shape[1:] == (1,)
+        if not is_one_per_row:
             return self.__getattr__("take_along_axis")(x, indices, axis=axis)
         columns = self.arange(x.shape[1], dtype=indices.dtype, device=x.device)
-        is_taken = columns == self.where(indices < 0, indices + x.shape[1], indices)
-        return self.sum(self.where(is_taken, x, 0.0), axis=1, keepdims=True)
+        indices = self.where(indices < 0, indices + x.shape[1], indices)
+        return self.sum(self.where(columns == indices, x, 0.0), axis=1, keepdims=True)
 
 
 def full_index(key: Any, ndim: int) -> list[Any]:
-    """An index with its `...` written out, and a slice for each axis that it leaves off."""
+    """Write an index out in full: each axis that it omits, or covers by `...`, gets a `:`."""
     items = list(key) if isinstance(key, tuple) else [key]
     if not any(item is ... for item in items):
         items.append(...)
-    rest = [slice(None)] * (ndim - sum(item is not None and item is not ... for item in items))
-    return [own for item in items for own in (rest if item is ... else [item])]
+    indexed_axes = sum(item is not None and item is not ... for item in items)
+    full: list[Any] = []
+    for item in items:
+        if item is ...:
+            full += [slice(None)] * (ndim - indexed_axes)
+        else:
+            full.append(item)
+    return full
 
 
-def _count(x: Any, axis: Any) -> int:
-    axes = range(x.ndim) if axis is None else axis if isinstance(axis, tuple) else [axis]
-    return int(math.prod(x.shape[own] for own in axes))
+def _index_along(x: Any, axis: int, item: int | None) -> Any:
+    earlier_axes = [slice(None)] * axis
+    return x[(*earlier_axes, item, ...)]
+
+
+def _count(x: Any, axis: int | tuple[int, ...] | None) -> int:
+    """Return how many elements a reduction along `axis` combines."""
+    if axis is None:
+        return int(math.prod(x.shape))
+    axes = axis if isinstance(axis, tuple) else (axis,)
+    return int(math.prod(x.shape[index] for index in axes))

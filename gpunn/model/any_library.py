@@ -1,4 +1,8 @@
-"""From a model's numeric columns to its prediction, with any namespace: a library's, or ONNX's."""
+"""A model's prediction from its numeric columns, computed in any array library.
+
+`Model.forward` runs all of this in the library of the user's array. The ONNX export runs the same
+steps on a graph.
+"""
 
 from typing import Any, NamedTuple
 
@@ -13,26 +17,46 @@ from gpunn.network.links import predictions
 from gpunn.nn.arguments import bad_rows, require_rows
 from gpunn.tables.columns import numeric_marks
 from gpunn.tables.encoding import Encoding
+from gpunn.tables.library import Library
 from gpunn.tables.statistics import Statistic
 
 
-class Library(NamedTuple):
-    """Where a user's array lives."""
+class _UserLibrary(NamedTuple):
+    """The library and the device of a user's array, and the dtype of floats to use there."""
 
     xp: Namespace
     device: Any
-    dtype: Any  # of floats
+    dtype: Any
 
     def put(self, constant: Host) -> Array:
-        dtype = self.dtype if constant.dtype.kind == "f" else None
-        host = np.float64 if self.xp.finfo(self.dtype).bits == 64 else np.float32
-        constant = np.array(constant, None if dtype is None else host)
-        return self.xp.asarray(constant, dtype=dtype, device=self.device)
+        # The constant is copied, since the library's array may share its memory.
+        if constant.dtype.kind != "f":
+            return self.xp.asarray(np.array(constant), device=self.device)
+        host_dtype = np.float64 if self.xp.finfo(self.dtype).bits == 64 else np.float32
+        return self.xp.asarray(np.array(constant, host_dtype), dtype=self.dtype, device=self.device)
 
 
 @np.errstate(all="ignore")
 def forward(fitted: Fitted, x: Any) -> Array:
+    """Return numbers in the user's units, or class probabilities, in the library of `x`."""
     encoding, targets = fitted.encoding, fitted.targets
+    _check_columns(encoding, x)
+    xp = array_namespace(x)
+    is_bad = bad_rows(fitted.network, x, xp)
+    dtype = xp.float64 if x.dtype == xp.float64 else xp.float32
+    library = _UserLibrary(xp, device(x), dtype)
+
+    numbers = without_marks(encoding, xp.astype(x, dtype, copy=False), library)
+    inputs = [scaled(encoding, numbers, library)]
+    for statistic in encoding.statistics:
+        inputs.append(interpolated(statistic, numbers[:, statistic.column], library))
+    predicted = mean_prediction(fitted, xp.concat(inputs, axis=1), library)
+    if is_bad is not None:
+        predicted = xp.where(is_bad, xp.nan, predicted)
+    return targets.decode(predicted, library) if targets.task == "regression" else predicted
+
+
+def _check_columns(encoding: Encoding, x: Any) -> None:
     for name, column in zip(encoding.labels, encoding.columns):
         if column.kind != "number":
             raise InputError(
@@ -43,68 +67,65 @@ def forward(fitted: Fitted, x: Any) -> Array:
         raise InputError(
             f"x has {x.shape[1]} columns, but the model takes {len(encoding.columns)}."
         )
-    xp = array_namespace(x)
-    is_bad = bad_rows(fitted.network, x, xp)
-    library = Library(xp, device(x), xp.float64 if x.dtype == xp.float64 else xp.float32)
-    numbers = without_marks(encoding, xp.astype(x, library.dtype, copy=False), library)
-    parts = [scaled(encoding, numbers, library)]
-    parts += [blend(own, numbers[:, own.column], library) for own in encoding.statistics]
-    result = mean_prediction(fitted, xp.concat(parts, axis=1), library)
-    if is_bad is not None:
-        result = xp.where(is_bad, xp.nan, result)
-    if targets.task != "regression":
-        return result
-    if levels := len(targets.quantiles):
-        by_level = targets.in_units(xp.reshape(result, (-1, levels, targets.width)), library)
-        result = xp.sort(xp.matrix_transpose(by_level), axis=-1)
-        return result[:, 0, :] if targets.width == 1 else result
-    result = targets.in_units(result, library)
-    return result[:, 0] if targets.is_flat else result
 
 
-def without_marks(encoding: Encoding, numbers: Array, library: Any) -> Array:
-    """With NaN for each number, such as -999, that the user named as a mark for missing."""
-    columns = [encoding.columns[index] for index in encoding.numeric]
-    marks = [numeric_marks(c.spelling) if c.kind == "number" else [] for c in columns]
-    for mark in sorted({mark for own in marks for mark in own if mark == mark}):
-        by_column = library.put(np.array([mark if mark in own else np.nan for own in marks]))
-        numbers = library.xp.where(numbers == by_column, np.nan, numbers)
+def without_marks(encoding: Encoding, numbers: Array, library: Library) -> Array:
+    """Put NaN in place of each number, such as -999, that the user named as a mark for missing."""
+    is_mark_in: dict[float, Host] = {}  # for each mark, the columns that use it
+    for position, index in enumerate(encoding.numeric):
+        column = encoding.columns[index]
+        for mark in numeric_marks(column.spelling) if column.kind == "number" else ():
+            if not np.isnan(mark):
+                is_mark_in.setdefault(mark, np.zeros(len(encoding.numeric), bool))[position] = True
+    for mark in sorted(is_mark_in):
+        by_column = np.where(is_mark_in[mark], mark, np.nan)  # no cell equals NaN
+        numbers = library.xp.where(numbers == library.put(by_column), np.nan, numbers)
     return numbers
 
 
-def scaled(encoding: Encoding, numbers: Array, library: Any) -> Array:
+def scaled(encoding: Encoding, numbers: Array, library: Library) -> Array:
+    """Return the inputs that come from the numbers and dates. An embedding's ids stay unscaled."""
     if encoding.scaling is None:
         return numbers
-    inputs = encoding.scaling.apply(
-        encoding.cycles.appended(numbers, library.xp), numbers.dtype, library
-    )
-    ids = len(encoding.id_levels)
-    if 0 < ids < inputs.shape[1]:
-        return library.xp.concat([numbers[:, :ids], inputs[:, ids:]], axis=1)
-    return numbers if ids else inputs
+    with_waves = encoding.cycles.appended(numbers, library.xp)
+    inputs = encoding.scaling.apply(with_waves, numbers.dtype, library)
+    id_columns = len(encoding.id_levels)
+    if id_columns == 0:
+        return inputs
+    if id_columns == inputs.shape[1]:
+        return numbers
+    return library.xp.concat([numbers[:, :id_columns], inputs[:, id_columns:]], axis=1)
 
 
-def blend(statistic: Statistic, cells: Array, library: Any) -> Array:
-    """As `Statistic.of_numbers`, by a binary search, since ONNX has no interpolation."""
+def interpolated(statistic: Statistic, cells: Array, library: Library) -> Array:
+    """Compute `Statistic.of_numbers` without `np.interp`, which ONNX and the Array API lack."""
     xp, put = library.xp, library.put
-    values, inputs = statistic.values, statistic.inputs[0].astype(float)
-    last, below = len(values) - 2, xp.zeros_like(cells, dtype=xp.int32)
-    for power in reversed(range(last.bit_length())):
-        above = xp.minimum(below + 2**power, last)
-        below = xp.where(xp.take(put(values), above, axis=0) <= cells, above, below)
-    start, gap, low, rise = (
-        xp.take(put(table), below, axis=0)
-        for table in (values, np.diff(values), inputs, np.diff(inputs, axis=0))
-    )
-    share = xp.clip((cells - start) / gap, 0.0, 1.0)[:, None]
-    return xp.where(xp.isnan(cells)[:, None], put(inputs[-1]), low + rise * share)
+    levels = statistic.values
+    inputs = statistic.inputs[0].astype(float)
+
+    def look_up(table: Host, places: Array) -> Array:
+        return xp.take(put(table), places, axis=0)
+
+    # A binary search finds the segment, between two neighbouring levels, in which each cell lies.
+    last_segment = len(levels) - 2
+    segments = xp.zeros_like(cells, dtype=xp.int32)
+    for power in reversed(range(last_segment.bit_length())):
+        further = xp.minimum(segments + 2**power, last_segment)
+        segments = xp.where(look_up(levels, further) <= cells, further, segments)
+
+    start = look_up(levels, segments)
+    length = look_up(np.diff(levels), segments)
+    share = xp.clip((cells - start) / length, 0.0, 1.0)[:, None]
+    known = look_up(inputs, segments) + look_up(np.diff(inputs, axis=0), segments) * share
+    unknown = put(inputs[-1])
+    return xp.where(xp.isnan(cells)[:, None], unknown, known)
 
 
-def mean_prediction(fitted: Fitted, x: Array, library: Any) -> Array:
-    """Over the members, in the network's units."""
+def mean_prediction(fitted: Fitted, x: Array, library: Library) -> Array:
+    """Return the mean of the members' predictions for encoded rows, in the network's units."""
     total = 0
-    for parameters in fitted.parameters:
-        own = {name: library.put(array) for name, array in parameters.items()}
-        z = fitted.network.outputs(own, x, library.xp)
+    for on_host in fitted.parameters:
+        parameters = {name: library.put(array) for name, array in on_host.items()}
+        z = fitted.network.outputs(parameters, x, library.xp)
         total = total + predictions(z, fitted.link, fitted.targets.task, library.xp)
     return total / len(fitted.members)

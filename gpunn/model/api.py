@@ -1,4 +1,4 @@
-"""The fitted model."""
+"""The public `Model`, and `load`."""
 
 import copy
 import operator
@@ -26,9 +26,9 @@ from gpunn.model.description import describe, restore
 from gpunn.model.export import onnx_model
 from gpunn.model.fitted import Fitted
 from gpunn.model.importances import importances
-from gpunn.model.intervals import centre_and_doubt
+from gpunn.model.intervals import Intervals, centre_and_uncertainty
 from gpunn.model.jacobian import jacobian
-from gpunn.model.prediction import Finish, blanks, map_outputs
+from gpunn.model.prediction import Postprocess, blanks, map_outputs
 from gpunn.network import metrics
 from gpunn.network.base import Layer
 from gpunn.network.containers import Sequential
@@ -38,19 +38,27 @@ from gpunn.network.network import Network, own_parts
 from gpunn.nn.records import require_same_layers
 from gpunn.tables.intake import Table, is_float64
 from gpunn.tables.raw_targets import RawTargets
-from gpunn.tables.records import read_records
+from gpunn.tables.records import Records, read_records
 from gpunn.tables.tasks import Task
 
 
 def _read_only(array: Host) -> Host:
-    """A model keeps compiled copies of its weights, which an edit in place would not reach."""
+    """Forbid edits in place, which would not reach a model's compiled copies of its weights."""
     view = array.view()
     view.flags.writeable = False
     return view
 
 
+def _padded(values: list[float], length: int) -> list[float]:
+    """Repeat the last value, if there is one, up to this length."""
+    return values + values[-1:] * (length - len(values))
+
+
 class Weights(list[tuple[Host, Host]]):
-    """A model's layers. They mean nothing without its encoding, so they remember whose they are."""
+    """A model's `(weight, bias)` pairs.
+
+    They mean nothing without its encoding, so the list keeps the model for `train(weights=...)`.
+    """
 
     def __init__(self, fitted: Fitted) -> None:
         layers = fitted.network.weights(fitted.members[0].parameters)
@@ -58,14 +66,17 @@ class Weights(list[tuple[Host, Host]]):
         self.fitted = fitted
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle this as `model.weights`, and then its items, which the user may have replaced."""
         return operator.attrgetter("weights"), (Model(self.fitted),), list(self)
 
     def __setstate__(self, layers: list[tuple[Host, Host]]) -> None:
-        self[:] = layers  # which may have been changed since
+        self[:] = layers
 
 
 class Model:
-    """A trained network, or an ensemble of them. Get one from `gpunn.train` or `gpunn.load`.
+    """A trained network, or an ensemble of networks, which are called its members.
+
+    Get one from `gpunn.train` or `gpunn.load`.
 
     Numeric predictions come back in the kind of array that was passed in; text labels, and
     predictions for frames and lists, come back as NumPy arrays.
@@ -77,7 +88,7 @@ class Model:
 
     @property
     def device(self) -> str:
-        """Where it trained and now predicts: "cpu", "cuda:N", or PyTorch's, as "torch:cpu"."""
+        """Where it predicts: "cpu", "cuda:N", or a device of PyTorch's such as "torch:cpu"."""
         return str(self._device)
 
     @property
@@ -92,7 +103,7 @@ class Model:
 
     @property
     def recipe(self) -> str:
-        """The one that trained it; by default, the winner of the race."""
+        """The recipe, or set of defaults, that trained it. `train` chooses one if you do not."""
         return self.fitted.recipe
 
     @property
@@ -109,8 +120,12 @@ class Model:
     def members(self) -> list["Model"]:
         """Each network, as a model of its own."""
         members = self.fitted.members
-        fitted = self.fitted if len(members) == 1 else replace(self.fitted, intervals=None)
-        return [Model(replace(fitted, members=[member]), self._device) for member in members]
+        # An ensemble's intervals do not hold for one of its members.
+        intervals = self.fitted.intervals if len(members) == 1 else None
+        return [
+            Model(replace(self.fitted, members=[member], intervals=intervals), self._device)
+            for member in members
+        ]
 
     @property
     def weights(self) -> list[tuple[Host, Host]]:
@@ -128,89 +143,89 @@ class Model:
 
     @property
     def parameters(self) -> dict[str, Host]:
-        """Copies of `network`'s, by name. They act on `encode(X)`, and give raw outputs."""
+        """Copies of the parameters of `network`. They act on `encode(X)`, and give raw outputs."""
         self._require_one_member("parameters")
-        (own,), declared = self.fitted.parameters, self.fitted.network.parameters
-        return {name: own[name].reshape(declared[name].shape).copy() for name in declared}
+        arrays = self.fitted.parameters[0]
+        declared = self.fitted.network.parameters
+        return {name: arrays[name].reshape(declared[name].shape).copy() for name in declared}
 
     @property
     def history(self) -> dict[str, list[float]]:
-        """A value per epoch under each name; for an ensemble, the mean over its members, of
-        which any that has stopped counts with its last value."""
+        """Lists with a value for each epoch, such as "loss".
+
+        An ensemble gives the mean over its members. One that has stopped repeats its last value.
+        """
         histories = [member.history for member in self.fitted.members]
         if len(histories) == 1:
             return histories[0]
-        epochs, means = max(len(history["loss"]) for history in histories), {}
+        epochs = max(len(history["loss"]) for history in histories)
+        means = {}
         for name in histories[0]:
-            each = [own[name] + own[name][-1:] * (epochs - len(own[name])) for own in histories]
-            means[name] = np.mean(each, axis=0).tolist()
+            padded = [_padded(history[name], epochs) for history in histories]
+            means[name] = np.mean(padded, axis=0).tolist()
         return means
 
     @property
     def trials(self) -> Any:
-        """For a model from `tune`, a frame of the settings tried, the best first; or else None."""
+        """A frame of the settings that `tune` tried, the best first. Other models have None."""
         import pandas as pd
 
-        trials = [t | {"hidden": tuple(t["hidden"])} for t in self.fitted.trials or ()]
-        return pd.DataFrame(trials) if trials else None
+        if not self.fitted.trials:
+            return None
+        trials = [trial | {"hidden": tuple(trial["hidden"])} for trial in self.fitted.trials]
+        return pd.DataFrame(trials)
 
     @property
     def best_epoch(self) -> int:
-        """The epoch, from 1, whose weights were kept; for an ensemble, the latest such."""
+        """The epoch, from 1, whose weights were kept. An ensemble gives its members' latest."""
         return max(member.epoch for member in self.fitted.members)
 
     def predict(self, X: Any) -> Any:
         """Labels, one-hot rows or numbers, in the form that `y` was given."""
-        return like(self._map(X, lambda x, z: self._decode(z)), X)
+        return like(self._map(self._read(X), lambda x, z: self._decode(z)), X)
 
     def predict_proba(self, X: Any) -> Any:
         """A column for each of `classes`. Rows sum to 1, unless the task is multilabel."""
         self._require_classes()
-        return like(self._map(X, lambda x, z: self._average(z), proba=True), X)
+        return like(self._map(self._read(X), lambda x, z: self._average(z), probabilities=True), X)
 
     def predict_members(self, X: Any, *, probabilities: bool = False) -> Any:
-        """Each member's `predict`, or its `probabilities`, along a new first axis."""
+        """Each member's `predict`, or with `probabilities` its `predict_proba`, stacked."""
         if probabilities:
             self._require_classes()
-        finish = self._average if probabilities else self._decode
+        convert = self._average if probabilities else self._decode
 
-        def each(x: Array, outputs: Array) -> Array:
-            decoded = [finish(z[None]) for z in outputs]
-            return device_of(decoded[0]).xp.stack(decoded, axis=1)
+        def of_each_member(x: Array, outputs: Array) -> Array:
+            converted = [convert(z[None]) for z in outputs]
+            return device_of(converted[0]).xp.stack(converted, axis=1)
 
-        return like(self._map(X, each, proba=probabilities).swapaxes(0, 1), X)
+        by_row = self._map(self._read(X), of_each_member, probabilities=probabilities)
+        return like(by_row.swapaxes(0, 1), X)
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> tuple[Any, Any]:
         """`(low, high)`, between which about `coverage` of the targets of new rows will fall."""
-        intervals, targets, link = self.fitted.intervals, self.fitted.targets, self.fitted.link
-        if self.task != "regression":
-            raise InputError(
-                "This model predicts classes, so it has no intervals. Use predict_proba."
-            )
-        if intervals is None:
-            raise InputError(
-                "This model has no held-out errors to make intervals from: it held no rows out, "
-                "was interrupted, is one member of several, or is from 0.1.0. Train one to the "
-                "end, with validation=0.2 if its recipe holds none out."
-            )
+        targets, link = self.fitted.targets, self.fitted.link
+        intervals = self._require_intervals()
         scores = intervals.scores_for(coverage)
 
-        def centre_and_reach(x: Array, z: Array) -> Host:
-            each = LINKS[link](to_host(z), CPU.xp)
-            centre, doubt = centre_and_doubt(each.mean(axis=0), each.std(axis=0), targets)
-            reach = scores * intervals.spread(x, centre, doubt)
-            return np.stack([centre, reach], axis=1, dtype=z.dtype)
+        def centre_and_margin(x: Array, z: Array) -> Host:
+            by_member = LINKS[link](to_host(z), CPU.xp)
+            mean, disagreement = by_member.mean(axis=0), by_member.std(axis=0)
+            centre, uncertainty = centre_and_uncertainty(mean, disagreement, targets)
+            margin = scores * intervals.spread(x, centre, uncertainty)
+            return np.stack([centre, margin], axis=1, dtype=z.dtype)
 
-        # Read once, since it is needed twice and may be a stream.
-        encoding, others = self.fitted.encoding, targets.names or ()
-        rows = X if read_records(encoding, X) else encoding.select(X, others=others)
-        centre, reach = self._map(rows, centre_and_reach).swapaxes(0, 1)
+        rows = self._read(X)
+        centre, margin = self._map(rows, centre_and_margin).swapaxes(0, 1)
         if intervals.explained.any():
-            blind = intervals.blind_reach(blanks(encoding, rows), coverage)
-            reach = np.hypot(reach, blind, dtype=reach.dtype)
-        ends = targets.in_units(np.clip([centre - reach, centre + reach], *RANGES[link]))
-        ends[0] = intervals.floored(*ends)
-        low, high = ends[..., 0] if targets.is_flat else ends
+            for_blanks = intervals.margin_for_blanks(blanks(self.fitted.encoding, rows), coverage)
+            margin = np.hypot(margin, for_blanks, dtype=margin.dtype)
+
+        ends = np.clip([centre - margin, centre + margin], *RANGES[link])
+        low, high = targets.in_units(ends)
+        low = intervals.floored(low, high)
+        if targets.is_flat:
+            low, high = low[:, 0], high[:, 0]
         return like(low, X), like(high, X)
 
     def importances(self, X: Any, y: Any, sample_weight: Any = None, *, seed: int = 0) -> Any:
@@ -227,16 +242,17 @@ class Model:
     def jacobian(self, X: Any) -> Any:
         """The slopes of `predict`, or for classes of `predict_proba`, as (rows, outputs, columns).
 
-        Columns are in training's order. A date's slope is by the second. A category, or a missing
-        cell, has a slope of 0.
+        Columns are in the order that they had in training. A date's slope is per second. A
+        category, or a missing cell, has a slope of 0.
         """
         table = self.fitted.select(X, self._device)
         with device_of(table).current():
             return like(jacobian(self.fitted, table), X)
 
     def encode(self, X: Any) -> Any:
-        """The matrix that `weights` acts on. Rows that trained as sparse come back sparse."""
-        encoding, table = self.fitted.encoding, self.fitted.select(X, self._device)
+        """The matrix that the first layer gets. It is sparse if `X` is, and can stay so."""
+        encoding = self.fitted.encoding
+        table = self.fitted.select(X, self._device)
         if encoding.keeps_sparse(table):
             return encoding.sparse_rows(table, slice(None)).copy()
         with device_of(table).current():
@@ -255,7 +271,8 @@ class Model:
 
         By default, it is the input of the output layer.
         """
-        fitted, count = self.fitted, len(self.network)
+        fitted = self.fitted
+        count = len(self.network)
         if not (layer is None or (isinstance(layer, Integral) and -count <= layer < count)):
             raise InputError(
                 f"layer must be from 0 to {count - 1}, not {layer!r}. See model.network."
@@ -268,24 +285,30 @@ class Model:
         def side_by_side(x: Array, hidden: Array) -> Array:
             return device_of(hidden).xp.concat(list(hidden), axis=1)
 
-        members = fitted.parameters
-        with self._working_on(table := fitted.select(X, self._device)):
-            job = body, members, fitted.encoding, table, self._device, side_by_side
-            return like(map_outputs(*job), X)
+        table = fitted.select(X, self._device)
+        with self._working_on(table):
+            features = map_outputs(
+                body, fitted.parameters, fitted.encoding, table, self._device, side_by_side
+            )
+            return like(features, X)
 
     def score(self, X: Any, y: Any) -> float:
-        """Accuracy, with a multilabel row right only if all its labels are; or R² for numbers."""
-        predicted = to_host(self._map(X, lambda x, z: self._decode(z)))
-        predicted = self.fitted.targets.best_guess(predicted)
-        if not len(predicted):
+        """Accuracy for classes, or R² for numbers. A multilabel row needs every label right."""
+        targets = self.fitted.targets
+        decoded = to_host(self._map(self._read(X), lambda x, z: self._decode(z)))
+        predicted = targets.best_guess(decoded)
+        rows = len(predicted)
+        if not rows:
             raise InputError("X has no rows to score.")
-        truth = self.fitted.targets.aligned(RawTargets.of(y, X, len(predicted)))
-        metric = metrics.r_squared if self.task == "regression" else metrics.accuracy
-        truth = truth.astype(np.float64) if self.task == "regression" else truth
-        return metric(predicted.reshape(truth.shape), truth, np.ones((len(truth), 1)), CPU.xp)
+        truth = targets.aligned(RawTargets.of(y, X, rows))
+        predicted = predicted.reshape(truth.shape)
+        weight = np.ones((rows, 1))
+        if self.task == "regression":
+            return metrics.r_squared(predicted, truth.astype(np.float64), weight, CPU.xp)
+        return metrics.accuracy(predicted, truth, weight, CPU.xp)
 
     def to(self, device: str, *, fallback: bool = False) -> "Model":
-        """The same model, predicting on another device; with `fallback`, the CPU if need be."""
+        """The same model on another device. With `fallback`, a missing GPU gives the CPU."""
         return Model(self.fitted, select(device, fallback=fallback))
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -297,40 +320,61 @@ class Model:
         write_atomically(path, onnx_model(self.fitted).SerializeToString())
 
     def __getstate__(self) -> dict[str, Any]:
-        """The model's file, which every later release can open, and the code that it lacks."""
-        own = [(isinstance(part, Layer), part.source) for part in own_parts(self.network)]
-        return {"file": storage.pack("model", *describe(self.fitted)), "own": own}
+        """Pickle the model's file, which every later release can open, and the user's own code."""
+        user_code = [(isinstance(part, Layer), part.source) for part in own_parts(self.network)]
+        return {"file": storage.pack("model", *describe(self.fitted)), "own": user_code}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        layers = [own if is_layer else Activation(own) for is_layer, own in state.get("own", ())]
-        self.fitted = _opened(state["file"], "This pickle", state.get("activation"), layers)
+        user_code = state.get("own", ())
+        layers = [source if is_layer else Activation(source) for is_layer, source in user_code]
+        activation = state.get("activation")  # format 2 kept a user's activation under this key
+        self.fitted = _opened(state["file"], "This pickle", activation, layers)
         self._device = CPU  # a pickle must open where there is no GPU
 
     def __copy__(self) -> "Model":
         return Model(self.fitted, self._device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
-        return Model(copy.deepcopy(replace(self.fitted), memo), self._device)
+        without_caches = replace(self.fitted)
+        return Model(copy.deepcopy(without_caches, memo), self._device)
 
     def __repr__(self) -> str:
-        count, sizes = len(self.fitted.members), self.fitted.network.sizes
-        shape = (f"{count} x " if count > 1 else "") + "-".join(map(str, sizes))
+        shape = "-".join(map(str, self.fitted.network.sizes))
+        if len(self.fitted.members) > 1:
+            shape = f"{len(self.fitted.members)} x {shape}"
         return f"<gpunn.Model: {self.task}, {shape}, {self.engine} on {self.device}>"
 
-    def _map(self, X: Any, finish: Finish, *, proba: bool = False) -> Array:
-        needs_digits = proba or self.task == "regression"
-        fitted, device = self.fitted, self._device
-        if device == CPU and (records := read_records(fitted.encoding, X)):
-            fitted = fitted.in_float64 if needs_digits and records.is_float64 else fitted
+    def _read(self, X: Any) -> Records | Table:
+        """Read the user's rows, which may be a stream that can be read only once.
+
+        A few plain records take a shortcut that avoids pandas.
+        """
+        if self._device == CPU and (records := read_records(self.fitted.encoding, X)):
+            return records
+        return self.fitted.select(X, self._device)
+
+    def _map(
+        self, rows: Records | Table, postprocess: Postprocess, *, probabilities: bool = False
+    ) -> Array:
+        """Run every member on rows from `_read`, and postprocess their raw outputs."""
+        fitted = self.fitted
+        # Rows in float64 get numbers in float64. Labels would not show the extra digits.
+        gives_numbers = probabilities or self.task == "regression"
+        if isinstance(rows, Records):
+            if gives_numbers and rows.is_float64:
+                fitted = fitted.in_float64
             with np.errstate(all="ignore"):
-                x = fitted.encoding.assemble(records.numbers, records.codes)
-                return finish(x, self._forwards.of(fitted.parameters, x.shape)(x))
-        table = fitted.select(X, device)
-        if needs_digits and is_float64(table):
+                x = fitted.encoding.assemble(rows.numbers, rows.codes)
+                feedforward = self._forwards.of(fitted.parameters, x.shape)
+                return postprocess(x, feedforward(x))
+
+        if gives_numbers and is_float64(rows):
             fitted = fitted.in_float64
-        job = fitted.network, fitted.parameters, fitted.encoding, table, device, finish
-        with self._working_on(table):
-            return map_outputs(*job, self._forwards)
+        network, members, encoding = fitted.network, fitted.parameters, fitted.encoding
+        with self._working_on(rows):
+            return map_outputs(
+                network, members, encoding, rows, self._device, postprocess, self._forwards
+            )
 
     @cached_property
     def _forwards(self) -> KeptForwards:
@@ -338,27 +382,45 @@ class Model:
         return KeptForwards(self.fitted.network.outputs, self._device, was_compiled=was_compiled)
 
     def _in_float64(self) -> "Model":
+        """Return a model that always predicts in float64, and shares this one's compiled code."""
         model = Model(self.fitted.in_float64, self._device)
         model._forwards = self._forwards
         return model
 
     def _working_on(self, table: Table) -> AbstractContextManager[None]:
-        return (device_of(table) if self._device == CPU else self._device).current()
+        """Make the model's device current. A model on the CPU still encodes a table on its GPU."""
+        device = device_of(table) if self._device == CPU else self._device
+        return device.current()
 
     def _average(self, outputs: Array) -> Array:
+        """Turn raw (members, rows, outputs) into mean probabilities, or mean scaled numbers."""
         members, rows, width = outputs.shape
         xp = device_of(outputs).xp
-        each = predictions(outputs.reshape(-1, width), self.fitted.link, self.task, xp)
-        return (
-            each.reshape(members, rows, each.shape[1]).sum(axis=0) / members
-            if members > 1
-            else each
-        )
+        stacked = predictions(outputs.reshape(-1, width), self.fitted.link, self.task, xp)
+        if members == 1:
+            return stacked
+        return stacked.reshape(members, rows, stacked.shape[1]).sum(axis=0) / members
 
     def _decode(self, outputs: Array) -> Array:
-        if self.task == "classification" and len(outputs) == 1 and outputs[0].shape[1] > 1:
-            return self.fitted.targets.decode(outputs[0])  # links keep the order of outputs
+        """Turn raw (members, rows, outputs) into what `predict` returns."""
+        members, _, width = outputs.shape
+        if self.task == "classification" and members == 1 and width > 1:
+            # The largest raw output is the likeliest class, so the link can be skipped.
+            return self.fitted.targets.decode(outputs[0])
         return self.fitted.targets.decode(self._average(outputs))
+
+    def _require_intervals(self) -> Intervals:
+        if self.task != "regression":
+            raise InputError(
+                "This model predicts classes, so it has no intervals. Use predict_proba."
+            )
+        if self.fitted.intervals is None:
+            raise InputError(
+                "This model has no held-out errors to make intervals from: it held no rows out, "
+                "was interrupted, is one member of several, or is from 0.1.0. Train one to the "
+                "end, with validation=0.2 if its recipe holds none out."
+            )
+        return self.fitted.intervals
 
     def _require_one_member(self, what: str) -> None:
         if len(self.fitted.members) > 1:
@@ -386,8 +448,8 @@ def load(
         path: A file from `Model.save`, of this release or an earlier one.
         device: Where it is to predict.
         fallback: Warn and use the CPU if the GPU cannot be used.
-        activation: Your own, if it was trained with one, since a file holds no code.
-        layers: Those that it was trained with, if any of them is your own.
+        activation: Your own activation, if it was trained with one. A file holds no code.
+        layers: The layers that it was trained with, if any of them is your own.
     """
     fitted = _opened(Path(path).read_bytes(), os.fspath(path), activation, layers)
     require_same_layers(fitted.network.layers, layers)
@@ -395,10 +457,15 @@ def load(
 
 
 def _opened(content: bytes, name: str, activation: Any, layers: Any) -> Fitted:
+    """Restore a model from a file's bytes. `name` is what error messages call the file."""
     description, arrays, version = storage.unpack("model", content, name)
     migrations.upgrade(description, arrays, version)
-    given = [] if layers is None else [Sequential(layers)]
-    given += [] if activation is None else [Sequential(Activation(activation))]
-    if activation is not None and not any(own_parts(given)):
+    given = []
+    if layers is not None:
+        given.append(Sequential(layers))
+    if activation is not None:
+        given.append(Sequential(Activation(activation)))
+    user_parts = list(own_parts(given))
+    if activation is not None and not user_parts:
         raise InputError("A model file knows gpunn's own activations. Load it with no activation.")
-    return restore(description, arrays, list(own_parts(given)))
+    return restore(description, arrays, user_parts)

@@ -1,14 +1,17 @@
-"""A fitted model as JSON values and named arrays, and back."""
+"""Converting a fitted model to JSON values and named arrays, and back.
+
+The keys here are the file format. `migrations.py` converts older formats to this one.
+"""
 
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from gpunn.backend.device import Host
 from gpunn.model.fitted import Fitted, Member
 from gpunn.model.intervals import Intervals
-from gpunn.network.losses import LOSSES, SigmoidSquared
+from gpunn.network.losses import LOSSES, Loss, SigmoidSquared
 from gpunn.network.network import Network
 from gpunn.network.own import Own
 from gpunn.nn.records import (
@@ -27,106 +30,171 @@ from gpunn.tables.targets import Targets
 
 STORED_LOSSES = {**LOSSES, "sigmoid_squared": SigmoidSquared}
 
+NamedArrays: TypeAlias = dict[str, Host]
 
-def describe(fitted: Fitted) -> tuple[dict[str, Any], dict[str, Host]]:
-    encoding, targets = fitted.encoding, fitted.targets
-    arrays: dict[str, Host] = {}
-    for index, member in enumerate(fitted.members):
-        arrays |= {f"members.{index}.{name}": array for name, array in member.parameters.items()}
-        arrays |= {f"{index}.{name}": np.array(v, float) for name, v in member.history.items()}
-    if encoding.scaling:
-        arrays |= {f"inputs.{n}": np.asarray(a) for n, a in asdict(encoding.scaling).items()}
-    for place, own in enumerate(encoding.statistics):
-        parts = {"inputs": own.inputs, "values": own.values}
-        parts |= own.evidence._asdict() if own.evidence else {}
-        arrays |= {f"statistics.{place}.{name}": array for name, array in parts.items()}
-    for name in "centre", "scale", "knee":
-        if getattr(targets, name) is not None:
-            arrays[f"targets.{name}"] = getattr(targets, name)
-    if fitted.intervals:
-        arrays |= {f"intervals.{name}": array for name, array in vars(fitted.intervals).items()}
-    if (fingerprint := own_fingerprint(fitted.network, fitted.parameters[0])).size:
-        arrays["own_fingerprint"] = fingerprint
+
+def describe(fitted: Fitted) -> tuple[dict[str, Any], NamedArrays]:
+    """Return what a model's file holds: a description for JSON, and the arrays."""
     description = {
         "layers": describe_layer(fitted.network.layers),
         "width": fitted.network.inputs,
         "loss": describe_part(fitted.loss, STORED_LOSSES),
-        **{
-            name: getattr(fitted, name)
-            for name in ("link", "recipe", "engine", "precision", "trials")
-        },
-        "members": [{"history": list(m.history), "epoch": m.epoch} for m in fitted.members],
-        "inputs": {
-            "names": encoding.names,
-            "columns": [asdict(column) for column in encoding.columns],
-            **{name: getattr(encoding, name) for name in ("dtype", "id_levels", "takes_sparse")},
-            "statistics": [statistic.column for statistic in encoding.statistics],
-        },
-        "targets": {
-            **{n: getattr(targets, n) for n in ("task", "width", "is_flat", "dtype", "names")},
-            "spans_decades": targets.spans_decades,
-            "floored": targets.floored,
-            "quantiles": targets.quantiles,
-            "spellings": [asdict(spelling) for spelling in targets.spellings],
-        },
-        "classes": None,
+        "link": fitted.link,
+        "recipe": fitted.recipe,
+        "engine": fitted.engine,
+        "precision": fitted.precision,
+        "trials": fitted.trials,
+        "members": [
+            {"history": list(member.history), "epoch": member.epoch} for member in fitted.members
+        ],
+        "inputs": _describe_encoding(fitted.encoding),
+        "targets": _describe_targets(fitted.targets),
+        "classes": _describe_classes(fitted.targets.classes),
     }
-    if targets.classes is not None:
-        description["classes"] = {"values": targets.classes, "dtype": targets.classes.dtype.str}
-    return description, arrays
+    return description, _arrays(fitted)
 
 
-def restore(description: Any, arrays: dict[str, Host], own: list[Own]) -> Fitted:
-    def section(prefix: str) -> dict[str, Any]:
-        return {k.removeprefix(prefix): v for k, v in arrays.items() if k.startswith(prefix)}
+def _describe_encoding(encoding: Encoding) -> dict[str, Any]:
+    return {
+        "names": encoding.names,
+        "columns": [asdict(column) for column in encoding.columns],
+        "dtype": encoding.dtype,
+        "id_levels": encoding.id_levels,
+        "takes_sparse": encoding.takes_sparse,
+        "statistics": [statistic.column for statistic in encoding.statistics],
+    }
 
-    network = Network(restore_layers(description["layers"], own), description["width"])
-    members = []
-    for index, member in enumerate(description["members"]):
-        history = {name: arrays[f"{index}.{name}"].tolist() for name in member["history"]}
-        as_stored = tuple(section(f"as_stored.{index}.").values())
-        members.append(Member(section(f"members.{index}."), history, member["epoch"], as_stored))
-    require_same_parts(network, members[0].parameters, arrays.get("own_fingerprint"))
-    inputs, targets, classes, loss = (
-        description[k] for k in ("inputs", "targets", "classes", "loss")
-    )
-    columns = [Column(**c | {"spelling": _spelling(c["spelling"])}) for c in inputs["columns"]]
-    saved = section("inputs.")
-    scaling = Scaling(squashes=bool(saved.pop("squashes")), **saved) if saved else None
-    statistics = [
-        _statistic(column, **section(f"statistics.{place}."))
-        for place, column in enumerate(inputs["statistics"])
+
+def _describe_targets(targets: Targets) -> dict[str, Any]:
+    return {
+        "task": targets.task,
+        "width": targets.width,
+        "is_flat": targets.is_flat,
+        "dtype": targets.dtype,
+        "names": targets.names,
+        "spans_decades": targets.spans_decades,
+        "floored": targets.floored,
+        "quantiles": targets.quantiles,
+        "spellings": [asdict(spelling) for spelling in targets.spellings],
+    }
+
+
+def _describe_classes(classes: Host | None) -> dict[str, Any] | None:
+    return None if classes is None else {"values": classes, "dtype": classes.dtype.str}
+
+
+def _arrays(fitted: Fitted) -> NamedArrays:
+    arrays: NamedArrays = {}
+
+    def add_section(prefix: str, values: dict[str, Any], dtype: Any = None) -> None:
+        for name, value in values.items():
+            if value is not None:
+                arrays[prefix + name] = np.asarray(value, dtype)
+
+    encoding, targets = fitted.encoding, fitted.targets
+    for index, member in enumerate(fitted.members):
+        add_section(f"members.{index}.", member.parameters)
+        add_section(f"{index}.", member.history, float)
+    if encoding.scaling:
+        add_section("inputs.", asdict(encoding.scaling))
+    for index, statistic in enumerate(encoding.statistics):
+        prefix = f"statistics.{index}."
+        add_section(prefix, {"inputs": statistic.inputs, "values": statistic.values})
+        if statistic.evidence:
+            add_section(prefix, statistic.evidence._asdict())
+    target_scale = {"centre": targets.centre, "scale": targets.scale, "knee": targets.knee}
+    add_section("targets.", target_scale)
+    if fitted.intervals:
+        add_section("intervals.", vars(fitted.intervals))
+    fingerprint = own_fingerprint(fitted.network, fitted.parameters[0])
+    if fingerprint.size:
+        arrays["own_fingerprint"] = fingerprint
+    return arrays
+
+
+def restore(description: Any, arrays: NamedArrays, user_parts: list[Own]) -> Fitted:
+    """Invert `describe`. A file holds no code, so the user's own layers must be given again."""
+    network = Network(restore_layers(description["layers"], user_parts), description["width"])
+    members = [
+        _restore_member(index, stored, arrays)
+        for index, stored in enumerate(description["members"])
     ]
+    require_same_parts(network, members[0].parameters, arrays.get("own_fingerprint"))
+    intervals = _section(arrays, "intervals.")
     return Fitted(
-        network,
-        members,
-        description["link"],
-        STORED_LOSSES[loss["name"]](**loss["settings"]) if loss and "name" in loss else None,
-        Encoding(
-            inputs["names"],
-            columns,
-            scaling,
-            inputs["dtype"],
-            statistics,
-            id_levels=inputs["id_levels"],
-            takes_sparse=inputs["takes_sparse"],
-        ),
-        Targets(
-            **targets | {"spellings": list(map(_spelling, targets["spellings"]))},
-            classes=classes and np.array(classes["values"], classes["dtype"]),
-            **section("targets."),
-        ),
-        description["recipe"],
-        description["engine"],
-        description["precision"],
-        description["trials"],
-        Intervals(**intervals) if (intervals := section("intervals.")) else None,
+        network=network,
+        members=members,
+        link=description["link"],
+        loss=_restore_loss(description["loss"]),
+        encoding=_restore_encoding(description["inputs"], arrays),
+        targets=_restore_targets(description["targets"], description["classes"], arrays),
+        recipe=description["recipe"],
+        engine=description["engine"],
+        precision=description["precision"],
+        trials=description["trials"],
+        intervals=Intervals(**intervals) if intervals else None,
     )
 
 
-def _statistic(column: int, inputs: Host, values: Host, **evidence: Host) -> Statistic:
+def _section(arrays: NamedArrays, prefix: str) -> dict[str, Any]:
+    """Return the arrays whose names start with `prefix`, under the rest of their names."""
+    return {
+        name.removeprefix(prefix): array
+        for name, array in arrays.items()
+        if name.startswith(prefix)
+    }
+
+
+def _restore_member(index: int, stored: Any, arrays: NamedArrays) -> Member:
+    parameters = _section(arrays, f"members.{index}.")
+    history = {name: arrays[f"{index}.{name}"].tolist() for name in stored["history"]}
+    as_stored = tuple(_section(arrays, f"as_stored.{index}.").values())
+    return Member(parameters, history, stored["epoch"], as_stored)
+
+
+def _restore_loss(stored: Any) -> Loss | None:
+    """Return None for a user's own loss, which is not stored."""
+    if not stored or "name" not in stored:
+        return None
+    loss: Loss = STORED_LOSSES[stored["name"]](**stored["settings"])
+    return loss
+
+
+def _restore_encoding(stored: Any, arrays: NamedArrays) -> Encoding:
+    columns = [
+        Column(**column | {"spelling": _restore_spelling(column["spelling"])})
+        for column in stored["columns"]
+    ]
+    scaling = None
+    if fields := _section(arrays, "inputs."):
+        fields["squashes"] = bool(fields["squashes"])
+        scaling = Scaling(**fields)
+    statistics = [
+        _restore_statistic(column, **_section(arrays, f"statistics.{index}."))
+        for index, column in enumerate(stored["statistics"])
+    ]
+    return Encoding(
+        stored["names"],
+        columns,
+        scaling,
+        stored["dtype"],
+        statistics,
+        id_levels=stored["id_levels"],
+        takes_sparse=stored["takes_sparse"],
+    )
+
+
+def _restore_statistic(column: int, inputs: Host, values: Host, **evidence: Host) -> Statistic:
     return Statistic(column, inputs, values, Evidence(**evidence) if evidence else None)
 
 
-def _spelling(saved: Any) -> Spelling:
-    return Spelling(**saved | {"missing": tuple(saved["missing"])})
+def _restore_targets(stored: Any, classes: Any, arrays: NamedArrays) -> Targets:
+    fields = stored | _section(arrays, "targets.")
+    fields["spellings"] = [_restore_spelling(spelling) for spelling in stored["spellings"]]
+    if classes is not None:
+        fields["classes"] = np.array(classes["values"], classes["dtype"])
+    return Targets(**fields)
+
+
+def _restore_spelling(stored: Any) -> Spelling:
+    return Spelling(**stored | {"missing": tuple(stored["missing"])})

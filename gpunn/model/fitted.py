@@ -15,10 +15,13 @@ from gpunn.tables.targets import Targets
 
 @dataclass(frozen=True)
 class Member:
+    """One network of an ensemble."""
+
     parameters: dict[str, Host]
     history: dict[str, list[float]]
     epoch: int  # how many epochs had run when these parameters were taken
-    # If it was read from an older file: a checkpoint of that time knows its start model by these.
+    # A file from before format 3 keeps its parameters here too, in their old layout. A checkpoint
+    # from such a release identifies the model that it started from by a digest of them.
     as_stored: tuple[Host, ...] = ()
 
 
@@ -27,30 +30,31 @@ class Fitted:
     network: Network
     members: list[Member]
     link: str  # a key of network.links.LINKS
-    loss: Loss | None  # None for a user's own, once stored: a file holds no code
+    loss: Loss | None  # a user's own loss is None after loading, since a file holds no code
     encoding: Encoding
     targets: Targets
     recipe: str
     engine: str
-    precision: str = "full"  # of its training
-    trials: list[dict[str, Any]] | None = None  # of the search that found it
-    intervals: Intervals | None = None  # if it predicts numbers, and had rows held out
+    precision: str = "full"  # the precision that it was trained in
+    trials: list[dict[str, Any]] | None = None  # the settings that `tune` tried
+    intervals: Intervals | None = None  # only a regression that held rows out has these
 
     @cached_property
     def parameters(self) -> list[dict[str, Host]]:
-        """Each member's."""
+        """The parameters of each member."""
         return [member.parameters for member in self.members]
 
     def select(self, X: Any, device: Device) -> Table:
-        """The columns of a user's rows that the model takes."""
+        """Match a user's rows to the training columns, and warn of any that looks wrong."""
         table = self.encoding.select(X, others=self.targets.names or (), device=device)
         self.encoding.warn_of_unseen(table)
         return table
 
     @cached_property
     def in_float64(self) -> "Fitted":
-        members = [
-            replace(m, parameters={name: a.astype(float) for name, a in m.parameters.items()})
-            for m in self.members
-        ]
+        """The same model, with its parameters and its inputs in float64."""
+        members = []
+        for member in self.members:
+            parameters = {name: array.astype(float) for name, array in member.parameters.items()}
+            members.append(replace(member, parameters=parameters))
         return replace(self, members=members, encoding=replace(self.encoding, dtype="float64"))

@@ -1,5 +1,6 @@
-"""How much the loss rises when one raw column's cells are dealt to the wrong rows."""
+"""Permutation importances: how much the loss rises when one raw column's cells are shuffled."""
 
+import math
 import warnings
 from numbers import Integral
 from typing import Any
@@ -15,18 +16,24 @@ from gpunn.network.links import pooled_output
 from gpunn.network.losses import BY_LINK, SkippingGaps
 from gpunn.network.step import as_targets
 from gpunn.tables import weights
+from gpunn.tables.intake import Table
 from gpunn.tables.raw_targets import RawTargets
 
-_ENOUGH_ROWS, _MOST_REPEATS = 10_000, 10  # fewer rows are permuted several times
-_FEWEST_IN_A_BLOCK = 64
+_ENOUGH_ROWS = 10_000  # fewer rows are permuted several times, to make up this many
+_MOST_REPEATS = 10
+_SMALLEST_BLOCK = 64  # a block may have this many rows, however wide they are
 
 
 @np.errstate(all="ignore")
 def importances(
     fitted: Fitted, device: Device, X: Any, y: Any, sample_weight: Any, seed: int
 ) -> Host:
-    """Rows are permuted within random blocks, so that the table is never encoded whole."""
-    encoding, table = fitted.encoding, fitted.select(X, device)
+    """Return the weighted mean rise in loss for each column, in training's order.
+
+    Rows are permuted within random blocks, so that the table is never encoded whole.
+    """
+    encoding = fitted.encoding
+    table = fitted.select(X, device)
     if not (isinstance(seed, Integral) and seed >= 0):
         raise InputError(f"seed must be a whole number, 0 or more, not {seed!r}.")
     if fitted.loss is None:
@@ -35,40 +42,66 @@ def importances(
         warnings.warn(message, GpunnWarning, stacklevel=4)
     raw = RawTargets.of(y, X, table.shape[0])
     targets = fitted.targets.encode(raw, "float64")
-    weight = weights.of_rows(sample_weight, X, len(targets))
-    weight = ~raw.gaps.all(axis=1) * (np.ones(len(targets)) if weight is None else weight)
-    if len(rows := np.flatnonzero(weight)) < 2:
+    weight = _row_weights(raw, sample_weight, X)
+    rows = np.flatnonzero(weight)
+    if len(rows) < 2:
         raise InputError("Importances need two rows or more that have a target and a weight.")
     weight /= weight.max()
 
     is_sparse = encoding.keeps_sparse(table)
-    cells = max(1 if is_sparse else encoding.width, fitted.targets.outputs * len(fitted.members))
-    blocks = -(-len(rows) // max(_FEWEST_IN_A_BLOCK, CHUNK_CELLS // cells))
-    repeats = min(_MOST_REPEATS, -(-_ENOUGH_ROWS // len(rows)))
-    work = len(rows) * repeats * len(encoding.columns)
-    permuter = SparsePermuter(fitted) if is_sparse else dense_permuter(fitted, device, work)
-    rng, rises = np.random.default_rng(seed), np.zeros(len(encoding.columns))
-    for block in map(np.sort, np.array_split(rng.permutation(rows), blocks)):
-        with device_of(table).current():
-            x = encoding.sparse_rows(table, block) if is_sparse else encoding.rows(table, block)
-        x, truth, own = x if is_sparse else to_host(x), targets[block], weight[block]
-        before = _losses(fitted, permuter.outputs(x), truth)
-        donors = [_derangement(len(block), rng) for _ in range(repeats)]
-        for outputs, places, columns in permuter.permuted(x, donors):
-            rise = own[places] * (_losses(fitted, outputs, truth[places]) - before[places])
+    repeats = min(_MOST_REPEATS, math.ceil(_ENOUGH_ROWS / len(rows)))
+    predictions = len(rows) * repeats * len(encoding.columns)
+    permuter = SparsePermuter(fitted) if is_sparse else dense_permuter(fitted, device, predictions)
+    blocks = math.ceil(len(rows) / _block_size(fitted, is_sparse=is_sparse))
+
+    rng = np.random.default_rng(seed)
+    rises = np.zeros(len(encoding.columns))
+    for shuffled in np.array_split(rng.permutation(rows), blocks):
+        block = np.sort(shuffled)
+        block_targets, block_weight = targets[block], weight[block]
+        x = _encoded(fitted, table, block, is_sparse=is_sparse)
+        permutations = [_derangement(len(block), rng) for _ in range(repeats)]
+        original, changes = permuter.run(x, permutations)
+        before = _losses(fitted, original, block_targets)
+        for outputs, changed_rows, columns in changes:
+            after = _losses(fitted, outputs, block_targets[changed_rows])
+            rise = block_weight[changed_rows] * (after - before[changed_rows])
             np.add.at(rises, np.broadcast_to(columns, rise.shape), rise)
     return np.asarray(rises / (repeats * weight.sum()))
 
 
+def _row_weights(raw: RawTargets, sample_weight: Any, X: Any) -> Host:
+    """Return each row's weight, which is 0 if all its targets are missing."""
+    rows = len(raw.values)
+    weight = weights.of_rows(sample_weight, X, rows)
+    if weight is None:
+        weight = np.ones(rows)
+    return np.where(raw.gaps.all(axis=1), 0, weight)
+
+
+def _block_size(fitted: Fitted, *, is_sparse: bool) -> int:
+    input_cells = 1 if is_sparse else fitted.encoding.width
+    output_cells = fitted.targets.outputs * len(fitted.members)
+    return max(_SMALLEST_BLOCK, CHUNK_CELLS // max(input_cells, output_cells))
+
+
+def _encoded(fitted: Fitted, table: Table, rows: Host, *, is_sparse: bool) -> Any:
+    if is_sparse:
+        return fitted.encoding.sparse_rows(table, rows)
+    with device_of(table).current():
+        return to_host(fitted.encoding.rows(table, rows))
+
+
 def _losses(fitted: Fitted, outputs: Host, y: Host) -> Host:
-    """Each row's, of all members together."""
+    """Return each row's loss, for the mean of the members' predictions."""
     loss = SkippingGaps(fitted.loss or BY_LINK[fitted.link])
     z = pooled_output(outputs.astype(np.float64), fitted.link, CPU.xp)
     return np.asarray(loss.value(z, as_targets(y, z, CPU.xp), CPU.xp)[:, 0])
 
 
 def _derangement(rows: int, rng: np.random.Generator) -> Host:
-    """A permutation that leaves no row its own cell."""
-    ring, donors = rng.permutation(rows), np.empty(rows, np.intp)
-    donors[ring] = np.roll(ring, 1)
-    return donors
+    """Return a permutation that leaves no row in its place: a random cycle through all of them."""
+    cycle = rng.permutation(rows)
+    permutation = np.empty(rows, np.intp)
+    permutation[cycle] = np.roll(cycle, 1)
+    return permutation

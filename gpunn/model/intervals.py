@@ -1,11 +1,13 @@
-"""Conformal prediction intervals: the centre, give or take a row's spread times a held-out score.
+"""Conformal prediction intervals.
 
-The spread is a ridge regression of the size of held-out errors, on the inputs and the prediction.
-It grows further where members disagree, and beyond the range of the held-out rows. A blank in a
-column that never had one adds all the variance that the column explains.
+An interval is `centre ± score * spread`. A row's spread is the size of error to expect for it. Each
+held-out row's score is its error over its spread, and a coverage picks a quantile of those scores.
+
+The spread comes from a ridge regression of the logarithm of the held-out errors, on the inputs and
+the prediction. It grows where the members disagree, and beyond the range of the held-out rows.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Real
 from statistics import NormalDist
 from typing import NamedTuple
@@ -19,18 +21,23 @@ from gpunn.interface import Array
 from gpunn.tables.anonymity import rounded_up
 from gpunn.tables.targets import Targets
 
-MOST_INPUTS = 512  # with more, the spread goes by the prediction alone
-_COVERAGES = np.r_[5:990:5, 990:1000] / 1000  # each has a score; any other takes the next
-_EDGES = [0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1]  # quantiles of the prediction, for its ramps
-_MOST_RAMPED = 4  # outputs
-_RAMP_HEIGHT = 5.0  # inputs span 1, so the ridge holds these back less
+MOST_INPUTS = 512  # with more inputs, the spread depends on the prediction alone
+# A score is stored for each of these coverages. Any other coverage uses the next one up.
+_COVERAGES = np.concatenate([np.arange(5, 990, 5), np.arange(990, 1000)]) / 1000
+_ROUNDING = 1e-9  # coverages that differ by less are the same
+
+# The regression sees the prediction as ramps, each of which rises between two of these quantiles.
+_RAMP_QUANTILES = [0, 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98, 1]
+_MOST_RAMPED_OUTPUTS = 4
+_RAMP_HEIGHT = 5.0  # the inputs span 1, so the penalty shrinks the ramps less than them
 _PENALTIES = 10.0 ** np.arange(0, 5, 0.5)
-_SMALL_ERROR = 0.25  # of the usual one; the logarithm of a smaller one is mostly luck
-_BEYOND = 4.0  # the spread grows by this many of itself for each range that an input overshoots
+# This share of the usual error is added to each error, as a smaller one's logarithm is mostly luck.
+_ERROR_FLOOR = 0.25
+_OVERSHOOT_GROWTH = 4.0  # an input one whole range beyond the held-out rows adds this many spreads
 
 
 class HeldOut(NamedTuple):
-    """All in the network's units, with a row for each held-out row."""
+    """The held-out rows and their predictions, all in the network's units."""
 
     x: Host
     predicted: Host
@@ -39,8 +46,13 @@ class HeldOut(NamedTuple):
     weight: Host
 
 
-def centre_and_doubt(predicted: Host, disagreement: Host, targets: Targets) -> tuple[Host, Host]:
-    """Quantiles tell of their own doubt."""
+def centre_and_uncertainty(
+    predicted: Host, disagreement: Host, targets: Targets
+) -> tuple[Host, Host]:
+    """Return each interval's centre, and the model's own measure of how uncertain that is.
+
+    The measure is the members' disagreement, or half the distance between the outermost quantiles.
+    """
     if len(targets.quantiles) < 2:
         return predicted, disagreement
     by_level = predicted.reshape(len(predicted), len(targets.quantiles), targets.width)
@@ -50,108 +62,156 @@ def centre_and_doubt(predicted: Host, disagreement: Host, targets: Targets) -> t
 
 @dataclass(frozen=True)
 class Intervals:
-    ranges: Host  # (2, inputs): the lowest and highest
-    edges: Host  # (edges, outputs) of the prediction
-    coefficients: Host  # (1 + features, outputs), for the logarithm of the usual error
-    scores: Host  # (coverages, outputs); infinite where the rows were too few
-    explained: Host  # (columns, outputs) of variance, for the columns that were never blank
-    never_negative: Host = field(default_factory=lambda: np.zeros(0, np.int64))  # these outputs
+    """What a model keeps to make intervals. The names of these fields are keys in its file."""
+
+    ranges: Host  # (2, inputs): each input's lowest and highest value among the held-out rows
+    edges: Host  # (edges, outputs): the ends of the prediction's ramps
+    coefficients: Host  # (1 + features, outputs): the regression's intercept and slopes
+    scores: Host  # (coverages, outputs): these are infinite where the rows were too few
+    explained: Host  # (columns, outputs): the variance due to each column that was never blank
+    # The outputs whose targets were never negative.
+    never_negative: Host = field(default_factory=lambda: np.zeros(0, np.int64))
 
     @classmethod
     def fit(cls, rows: HeldOut, targets: Targets, members: int, explained: Host) -> "Intervals":
-        centre, doubt = centre_and_doubt(rows.predicted, rows.disagreement, targets)
+        centre, uncertainty = centre_and_uncertainty(rows.predicted, rows.disagreement, targets)
         errors = np.ma.masked_invalid(abs(rows.y - centre))  # a target may be missing
-        low, high = rows.x.min(axis=0).astype(np.float64), rows.x.max(axis=0).astype(np.float64)
-        ranges = np.stack([-rounded_up(-low, high - low), rounded_up(high, high - low)])
-        ranges[:, low == high] = 0  # so that no row's own number is stored
-        draft = cls(
-            ranges, np.quantile(centre, _EDGES, axis=0), np.zeros(0), np.zeros(0), explained
-        )
-        ridge = _Ridge(draft._features(rows.x, centre))
-        usual = np.ma.median(errors, axis=0)  # type: ignore[no-untyped-call]
-        for _ in range(2):  # what counts as a small error is first the same for all rows
-            sizes = np.ma.log(errors + _SMALL_ERROR * usual + 1e-12)
-            coefficients, left_out = ridge.fit(sizes.filled(sizes.mean(axis=0).filled(0)))
-            usual = np.exp(left_out)
-        # These rows chose each member's epoch and the penalty, which flatters as a parameter would.
-        scores = errors / np.hypot(usual, doubt) * (1 + (members + 1) / len(errors))
+        ranges = _blurred_ranges(rows.x)
+        edges = np.quantile(centre, _RAMP_QUANTILES, axis=0)
+        coefficients, usual = _fit_usual_error(_features(rows.x, centre, ranges, edges), errors)
+
+        # These rows also chose each member's epoch and the ridge's penalty. Each of those choices
+        # makes their errors too small by about as much as one fitted parameter would.
+        optimism = 1 + (members + 1) / len(errors)
+        scores = errors / np.hypot(usual, uncertainty) * optimism
+
         weight = rows.weight[:, 0].astype(np.float64)
-        quantiles = [
-            _quantiles(own.compressed(), weight[~np.ma.getmaskarray(own)]) for own in scores.T
-        ]
-        return replace(draft, coefficients=coefficients, scores=np.stack(quantiles, axis=1))
+        quantiles = []
+        for output_scores in scores.T:
+            has_target = ~np.ma.getmaskarray(output_scores)
+            quantiles.append(_quantiles(output_scores.compressed(), weight[has_target]))
+        return cls(ranges, edges, coefficients, np.stack(quantiles, axis=1), explained)
 
     def scores_for(self, coverage: float) -> Host:
+        """Return each output's score for this coverage."""
         if not (isinstance(coverage, Real) and 0 < float(coverage) < 1):
             raise InputError(f"coverage must be a fraction such as 0.9, not {coverage!r}.")
-        supported = _COVERAGES[np.isfinite(self.scores).all(axis=1)]
-        if (place := supported.searchsorted(float(coverage) - 1e-9)) < len(supported):
+        has_score = np.isfinite(self.scores)
+        supported = _COVERAGES[has_score.all(axis=1)]
+        place = supported.searchsorted(float(coverage) - _ROUNDING)
+        if place < len(supported):
             return np.asarray(self.scores[place])
-        most, needed = supported.max(initial=0), np.ceil(coverage / (1 - coverage) - 1e-9)
-        poorest = np.isfinite(self.scores).sum(axis=0).argmin()
-        whose = f" for output {poorest}" if self.scores.shape[1] > 1 else ""
-        cure = f", or train with at least {needed:,.0f} rows held out"
+
+        which = advice = ""
+        if self.scores.shape[1] > 1:
+            which = f" for output {has_score.sum(axis=0).argmin()}"
+        if coverage <= _COVERAGES[-1]:
+            rows_needed = np.ceil(coverage / (1 - coverage) - _ROUNDING)
+            advice = f", or train with at least {rows_needed:,.0f} rows held out"
         raise InputError(
-            f"This model's held-out rows support a coverage of at most {most:g}{whose}, not "
-            f"{coverage}. Ask for less{cure if coverage <= _COVERAGES[-1] else ''}."
+            f"This model's held-out rows support a coverage of at most "
+            f"{supported.max(initial=0):g}{which}, not {coverage}. Ask for less{advice}."
         )
 
-    def floored(self, low: Host, high: Host) -> Host:
-        """The low ends, in the user's units. One that is all below 0 follows a trend through it."""
-        stops = np.isin(np.arange(low.shape[1]), self.never_negative) & (high >= 0)
-        return np.where(stops, np.maximum(low, 0), low)
+    def spread(self, x: Array, centre: Host, uncertainty: Host) -> Host:
+        """Return the size of error to expect for each row and output."""
+        x = x[:, : self.ranges.shape[1]]  # this is all of the inputs, or none if they are too many
+        x = x.toarray() if is_sparse(x) else to_host(x)
+        features = _features(x, centre, self.ranges, self.edges)
+        intercept, slopes = self.coefficients[0], self.coefficients[1:]
+        usual = np.exp(intercept + features @ slopes)
 
-    def blind_reach(self, is_blank: Host, coverage: float) -> Host:
-        """How far the cells that each row lacks might have moved its prediction."""
+        distances_outside = abs(_position(x, *self.ranges) - 0.5) - 0.5
+        overshoot = distances_outside.max(axis=1, keepdims=True, initial=0)
+        return np.asarray(np.hypot(usual, uncertainty) * (1 + _OVERSHOOT_GROWTH * overshoot))
+
+    def margin_for_blanks(self, is_blank: Host, coverage: float) -> Host:
+        """Return how far the cells that each row lacks might have moved its prediction.
+
+        The held-out errors say nothing of a blank in a column that never had one. So all the
+        variance that such a column explains is added.
+        """
         deviations = NormalDist().inv_cdf((1 + coverage) / 2)
         return np.asarray(deviations * np.sqrt(is_blank @ self.explained))
 
-    def spread(self, x: Array, centre: Host, doubt: Host) -> Host:
-        x = x[:, : self.ranges.shape[1]]  # all of the inputs, or none
-        x = x.toarray() if is_sparse(x) else to_host(x)
-        usual = np.exp(self.coefficients[0] + self._features(x, centre) @ self.coefficients[1:])
-        beyond = (abs(self._shares(x) - 0.5) - 0.5).max(axis=1, keepdims=True, initial=0)
-        return np.asarray(np.hypot(usual, doubt) * (1 + _BEYOND * beyond))
+    def floored(self, low: Host, high: Host) -> Host:
+        """Raise low ends, in the user's units, to 0 for the outputs that were never negative.
 
-    def _shares(self, x: Host) -> Host:
-        return _across(x, *self.ranges)
-
-    def _features(self, x: Host, centre: Host) -> Host:
-        outputs = np.unique(np.linspace(0, centre.shape[1] - 1, _MOST_RAMPED).round()).astype(int)
-        ramps = [_across(centre[:, [o]], self.edges[:-1, o], self.edges[1:, o]) for o in outputs]
-        return np.hstack([self._shares(x).clip(0, 1), _RAMP_HEIGHT * np.hstack(ramps).clip(0, 1)])
+        An interval that lies wholly below 0 is following a trend there, and is left alone.
+        """
+        was_never_negative = np.isin(np.arange(low.shape[1]), self.never_negative)
+        return np.where(was_never_negative & (high >= 0), np.maximum(low, 0), low)
 
 
-def _across(values: Host, low: Host, high: Host) -> Host:
-    """0 at `low` and 1 at `high`; always 0 if they are the same."""
+def _blurred_ranges(x: Host) -> Host:
+    """Return each input's range, rounded outwards so that no row's own value is stored."""
+    low = x.min(axis=0).astype(np.float64)
+    high = x.max(axis=0).astype(np.float64)
+    ranges = np.stack([-rounded_up(-low, high - low), rounded_up(high, high - low)])
+    ranges[:, low == high] = 0
+    return ranges
+
+
+def _features(x: Host, centre: Host, ranges: Host, edges: Host) -> Host:
+    """Return the regression's features: the inputs, from 0 to 1, and ramps of the prediction."""
+    evenly_spaced = np.linspace(0, centre.shape[1] - 1, _MOST_RAMPED_OUTPUTS)
+    outputs = np.unique(evenly_spaced.round()).astype(int)
+    ramps = [_position(centre[:, [i]], edges[:-1, i], edges[1:, i]) for i in outputs]
+    inputs = _position(x, *ranges)
+    return np.hstack([inputs.clip(0, 1), _RAMP_HEIGHT * np.hstack(ramps).clip(0, 1)])
+
+
+def _position(values: Host, low: Host, high: Host) -> Host:
+    """Map `low` to 0 and `high` to 1. Where those two are equal, the result is always 0."""
     return np.asarray((values - low) / np.where(high > low, high - low, np.inf))
 
 
+def _fit_usual_error(features: Host, errors: np.ma.MaskedArray) -> tuple[Host, Host]:
+    """Return the regression's coefficients, and each row's usual error as the others predict it."""
+    ridge = _Ridge(features)
+    usual = np.ma.median(errors, axis=0)  # type: ignore[no-untyped-call]
+    for _ in range(2):  # the first pass has one floor for all rows, and the second one for each
+        log_errors = np.ma.log(errors + _ERROR_FLOOR * usual + 1e-12)
+        means = log_errors.mean(axis=0).filled(0)
+        coefficients, left_out = ridge.fit(log_errors.filled(means))
+        usual = np.exp(left_out)
+    return coefficients, usual
+
+
 class _Ridge:
-    """Each output gets the penalty that does best on rows left out one at a time."""
+    """A ridge regression in which each output gets the penalty of least leave-one-out error."""
 
     def __init__(self, features: Host) -> None:
         self._means = features.mean(axis=0)
         centred = features - self._means
-        squares, self._axes = np.linalg.eigh(centred.T @ centred)
-        self._along = centred @ self._axes
-        self._shrinking = 1 / (squares.clip(0) + _PENALTIES[:, None])  # (penalties, axes)
-        self._leverage = self._shrinking @ (self._along**2).T + 1 / (len(features) + 1)
+        eigenvalues, self._axes = np.linalg.eigh(centred.T @ centred)
+        self._rotated = centred @ self._axes  # (rows, axes)
+        self._inverses = 1 / (eigenvalues.clip(0) + _PENALTIES[:, None])  # (penalties, axes)
+        intercept_leverage = 1 / (len(features) + 1)
+        self._leverage = self._inverses @ (self._rotated**2).T + intercept_leverage
 
     def fit(self, y: Host) -> tuple[Host, Host]:
-        """The intercept and the slopes, and each row as the other rows predict it."""
-        centred, outputs = y - y.mean(axis=0), np.arange(y.shape[1])
-        slopes = self._shrinking[:, :, None] * (self._along.T @ centred)
-        errors = (centred - self._along @ slopes) / (1 - self._leverage[:, :, None])
-        best = (errors**2).sum(axis=1).argmin(axis=0)
-        chosen = self._axes @ slopes[best, :, outputs].T
-        intercept = y.mean(axis=0) - self._means @ chosen
-        return np.vstack([intercept, chosen]), y - errors[best, :, outputs].T
+        """Return the intercept above the slopes, and each row's leave-one-out prediction."""
+        centred = y - y.mean(axis=0)
+        slopes = self._inverses[:, :, None] * (self._rotated.T @ centred)
+        residuals = centred - self._rotated @ slopes  # (penalties, rows, outputs)
+        left_out_errors = residuals / (1 - self._leverage[:, :, None])
+
+        best = (left_out_errors**2).sum(axis=1).argmin(axis=0)  # a penalty for each output
+        outputs = np.arange(y.shape[1])
+        best_slopes = self._axes @ slopes[best, :, outputs].T
+        intercept = y.mean(axis=0) - self._means @ best_slopes
+        return np.vstack([intercept, best_slopes]), y - left_out_errors[best, :, outputs].T
 
 
 def _quantiles(scores: Host, weight: Host) -> Host:
-    """With equal weights, the score of rank (n + 1) times each coverage, rounded up."""
+    """Return the conformal quantile of the scores for each coverage.
+
+    With n equal weights, it is the score of rank (n + 1) * coverage, rounded up. The extra one is
+    the new row, whose score is unknown and so counts as infinite.
+    """
     order = scores.argsort()
-    new_row = weight @ weight / weight.sum() if weight.any() else 1.0
-    shares = weight[order].cumsum() / (weight.sum() + new_row)
-    return np.asarray(np.append(scores[order], np.inf)[shares.searchsorted(_COVERAGES - 1e-9)])
+    new_row_weight = weight @ weight / weight.sum() if weight.any() else 1.0
+    covered = weight[order].cumsum() / (weight.sum() + new_row_weight)
+    with_new_row = np.append(scores[order], np.inf)
+    return np.asarray(with_new_row[covered.searchsorted(_COVERAGES - _ROUNDING)])

@@ -1,10 +1,13 @@
-"""Slopes of the prediction by each raw column: backprop, and then on through the encoding."""
+"""The derivative of the prediction by each raw column.
 
-from collections.abc import Iterable
+This is backprop through the network, continued through the encoding at one end, and through the
+link and the targets' scale at the other. A name that starts with `d_` is a derivative by a column.
+"""
 
 import numpy as np
 
 from gpunn.backend.device import CPU, Host, to_host
+from gpunn.forking import delaying_forks
 from gpunn.interface import Arrays
 from gpunn.model.fitted import Fitted
 from gpunn.model.prediction import map_chunks
@@ -13,68 +16,92 @@ from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import Table
 from gpunn.tables.targets import Targets
 
+_COPIES = 4  # about this many copies of a row's slopes and activations are alive at once
+
 
 @np.errstate(all="ignore")
 def jacobian(fitted: Fitted, table: Table) -> Host:
-    """(rows, outputs, columns), in float64 on the host."""
+    """Return the derivatives as (rows, outputs, columns), in float64 on the host."""
     fitted = fitted.in_float64
     encoding, targets = fitted.encoding, fitted.targets
 
     def of_chunk(part: slice) -> Host:
-        x, d_x = to_host(encoding.rows(table, part)), encoding.slopes(table, part)
-        predicted, slopes = _of_member(fitted, fitted.parameters[0], x, d_x)
-        for parameters in fitted.parameters[1:]:
-            own = _of_member(fitted, parameters, x, d_x)
-            predicted, slopes = predicted + own[0], slopes + own[1]
-        predicted, slopes = predicted / len(fitted.members), slopes / len(fitted.members)
-        return _in_units(slopes, predicted, targets) if targets.task == "regression" else slopes
+        x = to_host(encoding.rows(table, part))
+        d_x = encoding.slopes(table, part)
+        with delaying_forks():
+            predicted, slopes = _of_ensemble(fitted, x, d_x)
+        return _decoded(slopes, predicted, targets) if targets.task == "regression" else slopes
 
-    cells = 4 * len(encoding.columns) * targets.outputs
-    return np.asarray(map_chunks(of_chunk, table.shape[0], cells + 4 * sum(fitted.network.sizes)))
+    cells_per_row = len(encoding.columns) * targets.outputs + sum(fitted.network.sizes)
+    return np.asarray(map_chunks(of_chunk, table.shape[0], _COPIES * cells_per_row))
+
+
+def _of_ensemble(fitted: Fitted, x: Host, d_x: Host) -> tuple[Host, Host]:
+    """Return the members' mean prediction and their mean slopes, in the network's units."""
+    first, *others = fitted.parameters
+    predicted, slopes = _of_member(fitted, first, x, d_x)
+    for parameters in others:
+        member_predicted, member_slopes = _of_member(fitted, parameters, x, d_x)
+        predicted = predicted + member_predicted
+        slopes = slopes + member_slopes
+    return predicted / len(fitted.members), slopes / len(fitted.members)
 
 
 def _of_member(fitted: Fitted, parameters: Arrays, x: Host, d_x: Host) -> tuple[Host, Host]:
-    """Its prediction and slopes. `d_x` has each input's slope by its source column."""
-    layers, ending = fitted.network.layers, (fitted.link, fitted.targets.task, CPU.xp)
-    last_input, saved = layers[:-1].forward(parameters, x, CPU.xp)
-    z, _ = layers[-1:].forward(parameters, last_input, CPU.xp)
-
-    def backprop(seed: Host) -> Host:
-        """The slope of the last layer's input times `seed`, by each input's source column."""
-        d_input, _ = layers[:-1].backward(parameters, saved, np.tile(seed, (len(x), 1)), CPU.xp)
-        return np.asarray(d_input * d_x)
-
-    weight = parameters[fitted.network.leaves[-1].name_of("weight")]
-    if weight.shape[1] <= weight.shape[0]:
-        d_z = _by_column(fitted.encoding, map(backprop, weight.T))
-    else:  # a pass for each of the last layer's inputs makes fewer than one for each output
-        d_z = _by_column(fitted.encoding, map(backprop, np.eye(len(weight)))) @ weight
+    """Return one member's prediction and slopes. `d_x` has each input's slope by its column."""
+    xp, link, task = CPU.xp, fitted.link, fitted.targets.task
     rows, columns = len(x), len(fitted.encoding.columns)
-    d_p = prediction_slopes(np.tile(z, (columns, 1)), d_z, *ending)
-    return predictions(z, *ending), d_p.reshape(columns, rows, d_p.shape[1]).transpose(1, 2, 0)
+    body, output_layer = fitted.network.layers[:-1], fitted.network.layers[-1:]
+    hidden, saved = body.forward(parameters, x, xp)
+    z, _ = output_layer.forward(parameters, hidden, xp)
+    sum_by_column = _ColumnSums(fitted.encoding)
+
+    def slopes_along(directions: Host) -> Host:
+        """Return the slopes of `hidden @ directions.T`, as (columns * rows, directions)."""
+        passes = []
+        for direction in directions:
+            gradient, _ = body.backward(parameters, saved, np.tile(direction, (rows, 1)), xp)
+            passes.append(sum_by_column(gradient * d_x).ravel())
+        return np.array(passes).T
+
+    # This takes a backward pass for each output or for each hidden unit, whichever are fewer.
+    weight = parameters[fitted.network.leaves[-1].name_of("weight")]
+    units, outputs = weight.shape
+    d_z = slopes_along(weight.T) if outputs <= units else slopes_along(np.eye(units)) @ weight
+
+    d_predicted = prediction_slopes(np.tile(z, (columns, 1)), d_z, link, task, xp)
+    by_column = d_predicted.reshape(columns, rows, d_predicted.shape[1])
+    return predictions(z, link, task, xp), by_column.transpose(1, 2, 0)
 
 
-def _by_column(encoding: Encoding, passes: Iterable[Host]) -> Host:
-    """Add up the slopes of each column's inputs, to give (columns * rows, passes)."""
-    order = np.argsort(encoding.sources, kind="stable")
-    used, starts = np.unique(encoding.sources[order], return_index=True)
+class _ColumnSums:
+    """Adds up the inputs that come from each column, from (rows, inputs) to (columns, rows)."""
 
-    def summed(slopes: Host) -> Host:
-        sums = np.zeros((len(encoding.columns), len(slopes)))
-        sums[used] = np.add.reduceat(slopes.T[order], starts)
-        return sums.ravel()
+    def __init__(self, encoding: Encoding) -> None:
+        self._count = len(encoding.columns)
+        self._order = np.argsort(encoding.sources, kind="stable")
+        self._used, self._starts = np.unique(encoding.sources[self._order], return_index=True)
 
-    return np.array(list(map(summed, passes))).T
+    def __call__(self, by_input: Host) -> Host:
+        sums = np.zeros((self._count, len(by_input)))
+        sums[self._used] = np.add.reduceat(by_input.T[self._order], self._starts)
+        return sums
 
 
-def _in_units(slopes: Host, predicted: Host, targets: Targets) -> Host:
-    """As `Targets.decode` treats the prediction: scaled, floored and sorted."""
-    rows, levels, columns = len(slopes), targets.outputs // targets.width, slopes.shape[2]
+def _decoded(slopes: Host, predicted: Host, targets: Targets) -> Host:
+    """Carry a regression's slopes through `Targets.decode`, which scales, floors and sorts."""
+    rows, _, columns = slopes.shape
+    levels = targets.outputs // targets.width
     amounts = targets.in_units(predicted.reshape(rows, levels, targets.width))
-    factors = np.ones(amounts.shape) * (1 if targets.scale is None else targets.scale)
+
+    factors = np.ones(amounts.shape)
+    if targets.scale is not None:
+        factors *= targets.scale
     if targets.knee is not None:
-        factors *= np.hypot(amounts, targets.knee)
+        factors *= np.hypot(amounts, targets.knee)  # this is the derivative of knee * sinh
     factors[..., targets.floored] *= amounts[..., targets.floored] > 0
-    slopes = slopes.reshape(*amounts.shape, columns) * factors[..., None]
-    in_order = np.take_along_axis(slopes, amounts.argsort(axis=1)[..., None], axis=1)
+    slopes = slopes.reshape(rows, levels, targets.width, columns) * factors[..., None]
+
+    order = amounts.argsort(axis=1)
+    in_order = np.take_along_axis(slopes, order[..., None], axis=1)
     return in_order.swapaxes(1, 2).reshape(rows, targets.outputs, columns)

@@ -1,4 +1,8 @@
-"""Opening what earlier releases stored. `tests/formats/` has a sample of each kind."""
+"""Opening the files and pickles of earlier releases. `tests/formats/` has a sample of each kind.
+
+Release 0.1.0 wrote format 1, and 0.2.0 wrote format 2. A number at the end of a name here is the
+format that it deals with.
+"""
 
 import re
 import sys
@@ -24,87 +28,121 @@ from gpunn.tables.spelling import Spelling
 from gpunn.tables.targets import Targets
 
 _FIRST_YEAR_1 = 1976  # format 1 read two-digit years as within fifty years of 2026
-_PARAMETER_2 = r"(?:(weights|bias)(\d+)|scale)"
+# Format 2 named parameters "weights0", "bias0" and so on, and the inputs' multipliers "scale".
+_PARAMETER_2 = re.compile(r"\b(?:(weights|bias)(\d+)|scale)\b")
 
 
 def upgrade(description: Any, arrays: dict[str, Host], version: int) -> None:
-    """Bring a model file's description up to today's format."""
+    """Bring a model file's description and arrays up to the current format, in place."""
     if version == 1:
-        matrices = [arrays[f"0.weights{d}"] for d in range(description["members"][0]["layers"])]
-        is_scaled, inputs = "inputs.centre" in arrays, description["inputs"]
-        facts = description["activation"], description["link"], description["targets"]["task"]
-        recipe, loss = _recipe_1(is_scaled, *facts, matrices[-1].shape[1])
-        description |= {
-            "recipe": recipe,
-            "loss": describe_part(loss, STORED_LOSSES),
-            "trials": None,
-        }
-        inputs["columns"] = [asdict(_column_1(column)) for column in inputs["columns"]]
-        inputs["statistics"], description["targets"]["spellings"] = [], []
-        if is_scaled:
-            arrays["inputs.squashes"] = np.array(True)
+        _upgrade_file_1(description, arrays)
     if version <= 2:
-        _upgrade_layers_2(description, arrays)
-        description["precision"] = "full"
-        description["inputs"] |= {"id_levels": [], "takes_sparse": True}
-        for place, column in enumerate(description["inputs"]["statistics"]):
-            arrays[f"statistics.{place}.inputs"] = arrays.pop(f"statistics.{column}")
-            arrays[f"statistics.{place}.values"] = arrays.pop(f"values.{column}")
-        description["targets"]["floored"] = description["targets"].get("spans_decades", [])
-
-
-def _upgrade_layers_2(description: Any, arrays: dict[str, Host]) -> None:
-    """A network was always a perceptron, whose first layer might have multipliers."""
-    for index in range(len(description["members"])):
-        count = sum(name.startswith(f"{index}.weights") for name in arrays)
-        names = ["scale"] * (f"{index}.scale" in arrays)
-        names += [f"{kind}{depth}" for depth in range(count) for kind in ("weights", "bias")]
-        old = {name: np.atleast_2d(arrays.pop(f"{index}.{name}")) for name in names}
-        arrays |= {f"as_stored.{index}.{name}": array for name, array in old.items()}
-        parameters = without_aids(with_layer_paths(old))
-        arrays |= {f"members.{index}.{name}": array for name, array in parameters.items()}
-    matrices = [parameters[f"{2 * depth}.weight"] for depth in range(len(parameters) // 2)]
-    layers = describe_layer(_network_1(matrices, Identity()).layers)
-    for between in layers["layers"][1::2]:
-        between["function"] = description["activation"]
-    description |= {"layers": layers, "width": len(matrices[0])}
-
-
-def with_layer_paths(variables: dict[str, Host]) -> dict[str, Host]:
-    """From format 2's names, such as "best.weights1", to today's, such as "best.2.weight"."""
-
-    def path(match: re.Match[str]) -> str:
-        kind, depth = match.groups()
-        return f"{2 * int(depth)}.{kind.replace('weights', 'weight')}" if kind else MULTIPLIER
-
-    return {re.sub(rf"\b{_PARAMETER_2}\b", path, name): a for name, a in variables.items()}
+        _upgrade_file_2(description, arrays)
 
 
 def upgrade_estimator(state: dict[str, Any], version: int) -> None:
-    """Bring a pickled estimator's attributes up to today's format."""
+    """Bring a pickled estimator's attributes up to the current format, in place."""
     if version == 1 and (old := state.pop("_resumable", None)):
-        variables = {name: a for name, a in old.state.items() if not name.startswith("clock")}
+        variables = {
+            name: array for name, array in old.state.items() if not name.startswith("clock")
+        }
         variables["step"] = np.full((1, 1, 1), old.steps, state["coefs_"][0].dtype)
         state["_solver"] = {"variables": variables, "steps": old.steps, "slowdown": old.slowdown}
     if version <= 2 and (solver := state.get("_solver")):
         state["_solver"] = solver | {"variables": with_layer_paths(solver["variables"])}
 
 
+def with_layer_paths(variables: dict[str, Host]) -> dict[str, Host]:
+    """Rename format 2's variables, so that "best.weights1" becomes "best.2.weight"."""
+
+    def path(match: re.Match[str]) -> str:
+        kind, depth = match.groups()
+        if kind is None:
+            return MULTIPLIER
+        layer = 2 * int(depth)  # an activation layer lies between each two dense ones
+        return f"{layer}.weight" if kind == "weights" else f"{layer}.bias"
+
+    return {_PARAMETER_2.sub(path, name): array for name, array in variables.items()}
+
+
+def _upgrade_file_1(description: Any, arrays: dict[str, Host]) -> None:
+    """Convert format 1 to format 2."""
+    last_layer = description["members"][0]["layers"] - 1
+    is_scaled = "inputs.centre" in arrays
+    recipe, loss = _recipe_1(
+        is_scaled=is_scaled,
+        activation=description["activation"],
+        link=description["link"],
+        task=description["targets"]["task"],
+        outputs=arrays[f"0.weights{last_layer}"].shape[1],
+    )
+    description["recipe"] = recipe
+    description["loss"] = describe_part(loss, STORED_LOSSES)
+    description["trials"] = None
+    description["targets"]["spellings"] = []
+
+    inputs = description["inputs"]
+    inputs["columns"] = [asdict(_column_1(column)) for column in inputs["columns"]]
+    inputs["statistics"] = []
+    if is_scaled:
+        arrays["inputs.squashes"] = np.array(True)
+
+
+def _upgrade_file_2(description: Any, arrays: dict[str, Host]) -> None:
+    """Convert format 2 to format 3. In format 2, every network was a multilayer perceptron."""
+    members = [_upgrade_member_2(index, arrays) for index in range(len(description["members"]))]
+    parameters = members[0]
+    depth = len(parameters) // 2  # each dense layer has a weight and a bias
+    matrices = [parameters[f"{2 * layer}.weight"] for layer in range(depth)]
+    # The activation may be the user's own, which cannot be built here. So its record is copied.
+    layers = describe_layer(_perceptron_of(matrices, Identity()).layers)
+    for activation in layers["layers"][1::2]:
+        activation["function"] = description["activation"]
+    description["layers"] = layers
+    description["width"] = len(matrices[0])
+    description["precision"] = "full"
+
+    inputs, targets = description["inputs"], description["targets"]
+    inputs["id_levels"] = []
+    inputs["takes_sparse"] = True
+    for index, column in enumerate(inputs["statistics"]):
+        arrays[f"statistics.{index}.inputs"] = arrays.pop(f"statistics.{column}")
+        arrays[f"statistics.{index}.values"] = arrays.pop(f"values.{column}")
+    targets["floored"] = targets.get("spans_decades", [])
+
+
+def _upgrade_member_2(index: int, arrays: dict[str, Host]) -> dict[str, Host]:
+    """Rename a member's arrays, fold any multipliers into its first layer, and return them."""
+    names = ["scale"] if f"{index}.scale" in arrays else []
+    depth = sum(name.startswith(f"{index}.weights") for name in arrays)
+    for layer in range(depth):
+        names += [f"weights{layer}", f"bias{layer}"]
+    old = {name: np.atleast_2d(arrays.pop(f"{index}.{name}")) for name in names}
+    parameters = without_aids(with_layer_paths(old))
+    arrays |= {f"as_stored.{index}.{name}": array for name, array in old.items()}
+    arrays |= {f"members.{index}.{name}": array for name, array in parameters.items()}
+    return parameters
+
+
 def _recipe_1(
-    is_scaled: bool, activation: Any, link: str, task: str, outputs: int
+    *, is_scaled: bool, activation: Any, link: str, task: str, outputs: int
 ) -> tuple[str, losses.Loss]:
-    """Format 1 did not say, but only `classic` gives each class, or a number, a sigmoid."""
-    is_squashed = {
-        "classification": outputs > 1,
-        "regression": True,
-        "multilabel": activation.get("name") == "sigmoid",
-    }
-    if not is_scaled and link == "sigmoid" and is_squashed[task]:
-        return "classic", losses.SigmoidSquared()
-    return "tabular" if is_scaled else "plain", losses.BY_LINK[link]
+    """Work out the recipe and the loss, which format 1 did not store."""
+    if is_scaled:
+        return "tabular", losses.BY_LINK[link]
+    # `plain` has a sigmoid link only for two classes that share one output, and for multilabel.
+    if link != "sigmoid":
+        is_classic = False
+    elif task == "classification":
+        is_classic = outputs > 1
+    elif task == "multilabel":
+        is_classic = activation.get("name") == "sigmoid"
+    else:
+        is_classic = True
+    return ("classic", losses.SigmoidSquared()) if is_classic else ("plain", losses.BY_LINK[link])
 
 
-def _network_1(matrices: list[Host], activation: Any) -> Network:
+def _perceptron_of(matrices: list[Host], activation: Any) -> Network:
     sizes = [len(matrices[0]), *(matrix.shape[1] for matrix in matrices)]
     return perceptron(sizes, activation)
 
@@ -117,35 +155,45 @@ def _column_1(old: dict[str, Any]) -> Column:
 
 
 class _Fitted1(Fitted):
-    """What a pickle of format 1 calls gpunn.fitted.Fitted. Its parts come with their old fields."""
+    """The class that format 1's pickles call `gpunn.fitted.Fitted`. It unpickles as a `Fitted`."""
 
     def __setstate__(self, old: dict[str, Any]) -> None:
-        inputs, targets, activation = old["encoding"], vars(old["targets"]), old["activation"]
-        is_scaled = inputs.scaling is not None
-        network = _network_1([w for w, _ in old["members"][0].layers], activation)
-        facts = describe_part(activation, ACTIVATIONS), old["link"], targets["task"]
-        recipe, loss = _recipe_1(is_scaled, *facts, network.sizes[-1])
-        columns = [_column_1(vars(column)) for column in inputs.columns]
-        scaling = Scaling(**vars(inputs.scaling)) if is_scaled else None
-        upgraded = Fitted(
-            network,
-            [Member(network.named(m.layers), m.history, m.epoch) for m in old["members"]],
-            old["link"],
-            loss,
-            Encoding(inputs.names, columns, scaling, inputs.dtype),
-            Targets(**{f.name: targets[f.name] for f in fields(Targets) if f.name in targets}),
-            recipe,
-            old["engine"],
-        )
-        vars(self).update(vars(upgraded))
+        vars(self).update(vars(_fitted_1(old)))
         object.__setattr__(self, "__class__", Fitted)
 
 
-def _offer(module: str, **classes: type) -> None:
+def _fitted_1(old: dict[str, Any]) -> Fitted:
+    """Build a model from format 1's pickled state, whose objects have only their old fields."""
+    inputs = old["encoding"]
+    columns = [_column_1(vars(column)) for column in inputs.columns]
+    scaling = None if inputs.scaling is None else Scaling(**vars(inputs.scaling))
+    encoding = Encoding(inputs.names, columns, scaling, inputs.dtype)
+
+    known = {field.name for field in fields(Targets)}
+    stored = vars(old["targets"])
+    targets = Targets(**{name: value for name, value in stored.items() if name in known})
+
+    matrices = [matrix for matrix, _ in old["members"][0].layers]
+    network = _perceptron_of(matrices, old["activation"])
+    members = [
+        Member(network.named(member.layers), member.history, member.epoch)
+        for member in old["members"]
+    ]
+    recipe, loss = _recipe_1(
+        is_scaled=scaling is not None,
+        activation=describe_part(old["activation"], ACTIVATIONS),
+        link=old["link"],
+        task=targets.task,
+        outputs=network.sizes[-1],
+    )
+    return Fitted(network, members, old["link"], loss, encoding, targets, recipe, old["engine"])
+
+
+def _register_old_module(module: str, **classes: type) -> None:
     """Let pickle find classes under a module's name that is no longer in use."""
     sys.modules[module] = ModuleType(module)
     vars(sys.modules[module]).update(classes)
 
 
-_offer("gpunn.fitted", Fitted=_Fitted1, Member=SimpleNamespace)
-_offer("gpunn.sklearn.solvers", Resumable=SimpleNamespace)
+_register_old_module("gpunn.fitted", Fitted=_Fitted1, Member=SimpleNamespace)
+_register_old_module("gpunn.sklearn.solvers", Resumable=SimpleNamespace)

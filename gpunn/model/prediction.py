@@ -11,11 +11,13 @@ from gpunn.interface import Array
 from gpunn.network.network import Network
 from gpunn.tables.encoding import Encoding
 from gpunn.tables.intake import Table
-from gpunn.tables.records import read_records
+from gpunn.tables.records import Records
 
-CHUNK_CELLS = 2**21
-# From some rows' inputs and their raw outputs, (members, rows, outputs), to a result for each row.
-Finish: TypeAlias = Callable[[Array, Array], Array]
+CHUNK_CELLS = 2**21  # a chunk of rows needs about this many numbers of working memory
+
+# This takes some rows' inputs and their raw outputs, (members, rows, outputs). It returns an array
+# whose first axis is the rows.
+Postprocess: TypeAlias = Callable[[Array, Array], Array]
 
 
 @np.errstate(all="ignore")
@@ -25,11 +27,15 @@ def map_outputs(
     encoding: Encoding,
     table: Table,
     device: Device,
-    finish: Finish,
+    postprocess: Postprocess,
     kept: KeptForwards | None = None,
 ) -> Array:
-    """Join what `finish` makes of each chunk of rows."""
-    rows, home = table.shape[0], device_of(table)
+    """Encode, feed forward and postprocess a table a chunk at a time, and join the results.
+
+    The network runs on `device`. Its outputs come back to the host if the table lies there.
+    """
+    rows = table.shape[0]
+    is_on_host = device_of(table) == CPU
     is_sparse = device == CPU and encoding.keeps_sparse(table)
     if is_sparse:
         forward = eager_forward(network.outputs, members, CPU)
@@ -37,37 +43,39 @@ def map_outputs(
         forward = kept.of(members, (rows, encoding.width))
     else:
         forward = choose_forward(network.outputs, members, (rows, encoding.width), device)
-    cells = max(1 if is_sparse else encoding.width, network.width * len(members))
 
     def of_chunk(part: slice) -> Array:
-        x = (
-            encoding.sparse_rows(table, part)
-            if is_sparse
-            else device.put(encoding.rows(table, part))
-        )
-        return finish(x, to_host(forward(x)) if home == CPU else forward(x))
+        if is_sparse:
+            x = encoding.sparse_rows(table, part)
+        else:
+            x = device.put(encoding.rows(table, part))
+        outputs = forward(x)
+        return postprocess(x, to_host(outputs) if is_on_host else outputs)
 
-    return map_chunks(of_chunk, rows, cells)
+    input_cells = 1 if is_sparse else encoding.width
+    output_cells = network.width * len(members)
+    return map_chunks(of_chunk, rows, max(input_cells, output_cells))
 
 
-def map_chunks(of_chunk: Callable[[slice], Array], rows: int, cells: int) -> Array:
-    """`cells` is about how many numbers a row needs along the way."""
-    size = max(1, CHUNK_CELLS // cells)
+def map_chunks(of_chunk: Callable[[slice], Array], rows: int, cells_per_row: int) -> Array:
+    """Call `of_chunk` on consecutive slices of the rows, and join the results."""
+    size = max(1, CHUNK_CELLS // cells_per_row)
+    if rows <= size:
+        return of_chunk(slice(0, size))
     result: Any = None
-    for start in range(0, max(1, rows), size):
-        piece = of_chunk(part := slice(start, start + size))
-        if rows <= size:
-            return piece
+    for start in range(0, rows, size):
+        part = slice(start, start + size)
+        piece = of_chunk(part)
         if result is None:
             result = device_of(piece).xp.empty((rows, *piece.shape[1:]), dtype=piece.dtype)
         result[part] = piece
     return result
 
 
-def blanks(encoding: Encoding, rows: Any) -> Host:
-    """Whether each cell, of a few records or a selected table, is missing or of an unseen level."""
-    if records := read_records(encoding, rows):
-        return encoding.blanks(records.numbers, records.codes)
+def blanks(encoding: Encoding, rows: Records | Table) -> Host:
+    """Return which cells are blank: missing, or of a level that training never saw."""
+    if isinstance(rows, Records):
+        return encoding.blanks(rows.numbers, rows.codes)
 
     def of_chunk(part: slice) -> Host:
         return encoding.blanks(*encoding.parsed(rows, part))

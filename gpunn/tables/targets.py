@@ -1,58 +1,66 @@
-"""What is to be predicted, and the way between users' targets and the network's."""
+"""What is to be predicted, and how it is converted between the user's form and the network's."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 
-from gpunn.backend.device import Host, device_of, to_host
+from gpunn.backend.device import CPU, Host, device_of, to_host
 from gpunn.errors import InputError
 from gpunn.interface import Array
+from gpunn.tables.library import Library
 from gpunn.tables.names import column_names, find_columns, goes_by_name, listed, numbered
 from gpunn.tables.raw_targets import RawTargets
 from gpunn.tables.spelling import Spelling
 from gpunn.tables.tasks import Task, infer_task
 
 MOST_CLASSES = 2**16
-_CHUNK = 2**20
+_CHUNK_ROWS = 2**20  # labels are looked up this many at a time, to keep temporaries small
 
 
 @dataclass(frozen=True)
 class Targets:
+    """The form of `y`. The names of these fields are keys in a model's file."""
+
     task: Task
-    width: int  # columns of y; several, to classify, are one-hot
-    is_flat: bool
-    dtype: str  # of y
+    width: int  # the number of columns of y; for classification, several columns are one-hot
+    is_flat: bool  # whether y was a vector
+    dtype: str  # y's dtype, or "str" for text
     names: list[str] | None
     classes: Host | None = None
     centre: Host | None = None  # the network learns (y - centre) / scale
     scale: Host | None = None
-    spellings: list[Spelling] = field(default_factory=list)  # of a file's target columns
-    spans_decades: list[int] = field(default_factory=list)  # these outputs may be learned as logs
-    floored: list[int] = field(default_factory=list)  # and these are never predicted below 0
-    quantiles: list[float] = field(default_factory=list)  # each has an output for every column
-    knee: Host | None = None  # if set, asinh(y / knee) is learned in place of y
+    spellings: list[Spelling] = field(default_factory=list)  # how a file wrote each target column
+    spans_decades: list[int] = field(default_factory=list)  # columns that suit a logarithmic scale
+    floored: list[int] = field(default_factory=list)  # columns that are never predicted below 0
+    quantiles: list[float] = field(default_factory=list)  # each level has an output per column
+    knee: Host | None = None  # if this is set, asinh(y / knee) is learned in place of y
 
     @classmethod
     def fit(cls, raw: RawTargets, task: Task | None) -> "Targets":
-        values, names = raw.values, column_names(raw.source)
-        width, is_text = values.shape[1], raw.is_text
+        """Work out the task and the classes. A regression's scale is fitted later."""
+        values = raw.values
+        rows, width = values.shape
+        names = column_names(raw.source)
         task = task or infer_task(raw)
-        if is_text and (width > 1 or task != "classification"):
+        if raw.is_text and (width > 1 or task != "classification"):
             raise InputError(
                 "y holds text, which only a single column of class labels can. Pass numbers, or "
                 "train one model for each column."
             )
-        if (is_empty := raw.gaps.all(axis=0)).any():
-            column = (names or range(width))[int(is_empty.argmax())]
+        is_empty = raw.gaps.all(axis=0)
+        if is_empty.any():
+            index = int(is_empty.argmax())
+            column = names[index] if names else index
             raise InputError(f"y's column {column!r} is missing in every row. Drop it.")
-        classes = None
-        if task != "regression":
-            classes = np.array(names) if names else np.arange(width)
-        if task == "classification" and width == 1:
+
+        if task == "regression":
+            classes = None
+        elif task == "classification" and width == 1:
             classes = np.unique(values)
-            _check_classes(classes, len(values))
-        dtype = "str" if is_text else values.dtype.name
+            _check_classes(classes, rows)
+        else:  # each column stands for a class
+            classes = np.array(names) if names else np.arange(width)
+        dtype = "str" if raw.is_text else values.dtype.name
         return cls(task, width, raw.is_flat, dtype, raw.names, classes)
 
     @property
@@ -62,97 +70,130 @@ class Targets:
             return self.width * max(1, len(self.quantiles))
         return len(self.classes)
 
-    def encode(self, raw: RawTargets, dtype: str) -> Host:
-        """A column of class numbers, rows of 0 and 1, or rows of scaled numbers."""
-        values = self.aligned(raw)
-        raw = replace(raw, values=values)
-        if self.task == "regression":
-            with np.errstate(over="ignore"):
-                if self.scale is not None:
-                    values = (self.compressed(values) - self.centre) / self.scale
-                encoded = np.ascontiguousarray(values, dtype)
-            raw.refuse(np.isinf(encoded), f"which is too large for {dtype}. Scale it down.")
-            return np.tile(encoded, len(self.quantiles)) if self.quantiles else encoded
-        if self.task == "classification" and self.width == 1:
-            return self._class_numbers(raw, dtype)
-        is_bad = (values != 0) & (values != 1) & ~raw.gaps
-        raw.refuse(is_bad, "but these targets must each be 0 or 1.")
-        if self.task == "multilabel":
-            return np.ascontiguousarray(values, dtype)
-        raw.refuse(raw.gaps, 'missing from a one-hot row. Drop the row, or pass task="multilabel".')
-        not_one = values.sum(axis=1, keepdims=True) != 1
-        raw.refuse(not_one, 'in a row without exactly one 1. Is it task="multilabel"?')
-        return np.asarray(values.argmax(axis=1)[:, None], dtype)
-
     def aligned(self, raw: RawTargets) -> Host:
-        """Other targets' values, checked against these and in their column order."""
+        """Return the values of `raw` in training's column order, after checking their form."""
         values = raw.values
         if raw.names and len(raw.names) > 1 and goes_by_name(self.names, raw.names):
             values = values[:, find_columns(self.names or numbered(self.width), raw.names, "y")]
         if values.shape[1] != self.width:
             raise InputError(f"y has {values.shape[1]} columns, but the model has {self.width}.")
         if raw.is_text != (self.dtype == "str"):
-            kinds = ("text", "numbers") if self.dtype == "str" else ("numbers", "text")
-            raise InputError("The model's targets are {}, but y holds {}.".format(*kinds))
+            expected, found = ("numbers", "text") if raw.is_text else ("text", "numbers")
+            raise InputError(f"The model's targets are {expected}, but y holds {found}.")
         return values
 
-    def decode(self, predicted: Array) -> Array:
-        """From class probabilities, or numbers in the network's units, to the form y was in."""
-        if self.quantiles:  # sorting keeps them from crossing, and never raises their loss
-            by_level = to_host(predicted).reshape(len(predicted), len(self.quantiles), self.width)
-            result = np.sort(self.in_units(by_level).swapaxes(1, 2))
-            return result[:, 0] if self.width == 1 else result
+    # From the user's form to the network's
+
+    def encode(self, raw: RawTargets, dtype: str) -> Host:
+        """Return rows of scaled numbers, a column of class numbers, or multilabel rows."""
+        raw = replace(raw, values=self.aligned(raw))
         if self.task == "regression":
-            result = self.in_units(predicted)
-        elif self.task == "multilabel":
-            result = (predicted > 0.5).astype(self.dtype)
-        else:
-            best = predicted.argmax(axis=1)[:, None]
-            if self.width > 1:
-                numbers = device_of(best).xp.arange(self.width)
-                result = (best == numbers).astype(self.dtype)
-            elif self.dtype == "str" or isinstance(best, np.ndarray):
-                result = np.asarray(self.classes)[to_host(best)]
-            else:
-                result = device_of(best).put(self.classes)[best]
-        return result[:, 0] if self.is_flat else result
+            return self._scaled(raw, dtype)
+        if self.task == "classification" and self.width == 1:
+            return self._class_numbers(raw, dtype)
+
+        values = raw.values
+        is_bad = (values != 0) & (values != 1) & ~raw.gaps
+        raw.refuse(is_bad, "but these targets must each be 0 or 1.")
+        if self.task == "multilabel":
+            return np.ascontiguousarray(values, dtype)
+        raw.refuse(raw.gaps, 'missing from a one-hot row. Drop the row, or pass task="multilabel".')
+        is_not_one_hot = values.sum(axis=1, keepdims=True) != 1
+        raw.refuse(is_not_one_hot, 'in a row without exactly one 1. Is it task="multilabel"?')
+        return np.asarray(values.argmax(axis=1)[:, None], dtype)
 
     def compressed(self, values: Host) -> Host:
+        """Put targets on the logarithmic scale that `knee` sets, if there is one."""
         return values if self.knee is None else np.arcsinh(values / self.knee)
 
-    def in_units(self, amounts: Array, device: Any = None) -> Array:
-        """From the network's units to the user's. The last axis has the columns of y."""
-        device = device or device_of(amounts)
-        if self.scale is not None:
-            amounts = amounts * device.put(self.scale) + device.put(self.centre)
-        if self.knee is not None:
-            amounts = (device.xp.exp(amounts) - device.xp.exp(-amounts)) * device.put(self.knee / 2)
+    def _scaled(self, raw: RawTargets, dtype: str) -> Host:
+        values = raw.values
+        with np.errstate(over="ignore"):
+            if self.scale is not None:
+                values = (self.compressed(values) - self.centre) / self.scale
+            scaled = np.ascontiguousarray(values, dtype)
+        raw.refuse(np.isinf(scaled), f"which is too large for {dtype}. Scale it down.")
+        return np.tile(scaled, len(self.quantiles)) if self.quantiles else scaled
+
+    def _class_numbers(self, raw: RawTargets, dtype: str) -> Host:
+        classes = np.asarray(self.classes)
+        # NumPy would search signed integers for unsigned ones as floats, which lose digits.
+        signs_differ = {classes.dtype.kind, raw.values.dtype.kind} == {"i", "u"}
+        numbers = np.empty(raw.values.shape, dtype)
+        is_unknown = np.empty(raw.values.shape, bool)
+        for start in range(0, len(numbers), _CHUNK_ROWS):
+            rows = slice(start, start + _CHUNK_ROWS)
+            labels = raw.values[rows]
+            sought = labels.astype(classes.dtype) if signs_differ else labels
+            found = np.searchsorted(classes[:-1], sought)  # the slice keeps every result in range
+            numbers[rows] = found
+            is_unknown[rows] = classes[found] != labels
+        if is_unknown.any():
+            raw.refuse(is_unknown, f"which is not among the classes {listed(classes.tolist())}.")
+        return numbers
+
+    # From the network's form to the user's
+
+    def decode(self, predicted: Array, library: Library | None = None) -> Array:
+        """Convert class probabilities, or numbers in the network's units, to the form of y.
+
+        `predict`, `forward` and the ONNX graph all end here. Without a `library`, the work is done
+        where `predicted` lies, except that quantiles are sorted on the host.
+        """
+        if library is None:
+            predicted = to_host(predicted) if self.quantiles else predicted
+            library = device_of(predicted)
+        if self.quantiles:
+            return self._sorted_quantiles(predicted, library)
+        if self.task == "regression":
+            decoded = self.in_units(predicted, library)
+        elif self.task == "multilabel":
+            decoded = library.xp.astype(predicted > 0.5, self.dtype)
+        else:
+            decoded = self._likeliest_class(predicted, library)
+        return decoded[:, 0] if self.is_flat else decoded
+
+    def in_units(self, amounts: Array, library: Library | None = None) -> Array:
+        """Convert from the network's units to the user's. The last axis has the columns of y."""
+        library = library or device_of(amounts)
+        xp, put = library.xp, library.put
+        if self.scale is not None and self.centre is not None:
+            amounts = amounts * put(self.scale) + put(self.centre)
+        if self.knee is not None:  # this is knee * sinh, but onnxruntime has no sinh in float64
+            amounts = (xp.exp(amounts) - xp.exp(-amounts)) * put(self.knee / 2)
         if self.floored:
-            has_floor = device.put(np.isin(np.arange(self.width), self.floored))
-            amounts = device.xp.where(has_floor & (amounts < 0), 0.0, amounts)
+            has_floor = put(np.isin(np.arange(self.width), self.floored))
+            amounts = xp.where(has_floor & (amounts < 0), 0.0, amounts)
         return amounts
 
     def best_guess(self, decoded: Array) -> Array:
-        """Of several quantiles, the one nearest the median."""
+        """Reduce decoded quantiles to the one nearest the median. Other predictions are kept."""
         if not self.quantiles:
             return decoded
-        return decoded[..., int(abs(np.subtract(self.quantiles, 0.5)).argmin())]
+        distances = abs(np.subtract(self.quantiles, 0.5))
+        return decoded[..., int(distances.argmin())]
 
-    def _class_numbers(self, raw: RawTargets, dtype: str) -> Host:
-        classes, values = np.asarray(self.classes), raw.values
-        numbers, unknown = np.empty(values.shape, dtype), np.empty(values.shape, bool)
-        for start in range(0, len(values), _CHUNK):  # to keep int64 temporaries small
-            part = slice(start, start + _CHUNK)
-            are_whole = {classes.dtype.kind, values.dtype.kind} == {
-                "i",
-                "u",
-            }  # would meet as floats
-            sought = values[part].astype(classes.dtype) if are_whole else values[part]
-            numbers[part] = found = np.searchsorted(classes[:-1], sought)
-            unknown[part] = classes[found] != values[part]
-        if unknown.any():
-            raw.refuse(unknown, f"which is not among the classes {listed(classes.tolist())}.")
-        return numbers
+    def _sorted_quantiles(self, predicted: Array, library: Library) -> Array:
+        """Return (rows, columns, levels), or (rows, levels) if y has one column.
+
+        Sorting keeps the quantiles from crossing, and never raises their loss.
+        """
+        xp = library.xp
+        by_level = xp.reshape(predicted, (-1, len(self.quantiles), self.width))
+        by_column = xp.matrix_transpose(self.in_units(by_level, library))
+        in_order = xp.sort(by_column, axis=-1)
+        return in_order[:, 0, :] if self.width == 1 else in_order
+
+    def _likeliest_class(self, scores: Array, library: Library) -> Array:
+        """Return a column of labels, or one-hot rows if y was one-hot."""
+        xp = library.xp
+        best = xp.argmax(scores, axis=1, keepdims=True)
+        if self.width > 1:
+            return xp.astype(best == xp.arange(self.width), self.dtype)
+        classes = np.asarray(self.classes)
+        if self.dtype == "str" and device_of(best) is not CPU:  # a GPU cannot hold text
+            return classes[to_host(best)]
+        return xp.take(library.put(classes), best, axis=0)
 
 
 def _check_classes(classes: Host, rows: int) -> None:

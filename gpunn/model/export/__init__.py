@@ -8,6 +8,7 @@ from gpunn.model.fitted import Fitted
 
 
 def onnx_model(fitted: Fitted) -> Any:
+    """Return the model as an `onnx.ModelProto`."""
     if not find_spec("onnx"):
         raise InputError("Exporting needs the onnx package: install gpunn's onnx extra.")
     from gpunn.model.export.graph import build

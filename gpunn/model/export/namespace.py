@@ -1,6 +1,7 @@
 """An Array API namespace that writes ONNX nodes, so that the maths is exported as it is written.
 
-Each operation is also done by NumPy, on a sample row, which settles its shape and dtype.
+NumPy also does each operation on a sample row, which gives the result's shape and dtype. Composite
+functions, such as `mean` and `clip`, are inherited from `gpunn.operators`.
 """
 
 import math
@@ -17,6 +18,7 @@ from gpunn.backend.device import Host
 from gpunn.errors import TraceError
 from gpunn.operators import Composites, Operators, full_index
 
+# The ONNX operator for each elementwise function of the Array API, and for `matmul`.
 _OPERATORS = {
     "add": "Add",
     "subtract": "Sub",
@@ -41,22 +43,35 @@ _OPERATORS = {
     "bitwise_or": "Or",
     "bitwise_xor": "Xor",
     "bitwise_invert": "Not",
-    **{name: name.title() for name in ("abs", "sign", "sqrt", "exp", "log", "tanh", "sin")},
-    **{name: name.title() for name in ("floor", "round")},
+    "abs": "Abs",
+    "sign": "Sign",
+    "floor": "Floor",
+    "round": "Round",
+    "sqrt": "Sqrt",
+    "exp": "Exp",
+    "log": "Log",
+    "tanh": "Tanh",
+    "sin": "Sin",
 }
-# onnxruntime has these in float32 alone.
-_SINGLE = {"tan", "asin", "acos", "atan", "sinh", "cosh", "acosh", "atanh", "ceil"}
+# onnxruntime has these only in float32. Each operator's name is the function's, capitalised.
+_FLOAT32_ONLY = {"tan", "asin", "acos", "atan", "sinh", "cosh", "acosh", "atanh", "ceil"}
+_CREATORS = {"zeros", "ones", "full", "eye"}
+_SMALL_CONSTANT = 64  # an array of up to this many numbers is not worth storing in float32
 
 
 class Tensor(Operators):
-    """A value in the graph, whose first axis has any number of rows."""
+    """A value in the graph. Its first axis has any number of rows, so that length is None."""
 
     xp: "Graph"
     device = "cpu"
 
     def __init__(self, xp: "Graph", name: str, sample: Host) -> None:
-        self.xp, self.name, self.sample = xp, name, sample
-        self.dtype, self.ndim, self.shape = sample.dtype, sample.ndim, (None, *sample.shape[1:])
+        self.xp = xp
+        self.name = name
+        self.sample = sample
+        self.dtype = sample.dtype
+        self.ndim = sample.ndim
+        self.shape = (None, *sample.shape[1:])
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         return self.xp.astype(self, dtype)
@@ -77,34 +92,51 @@ class Tensor(Operators):
 
 
 class Graph(Composites):
-    """The `xp` that exported code receives, and its device: NumPy's arrays become constants."""
+    """The `xp` that exported code receives. NumPy's arrays become constants in it.
+
+    It is also a `Library`, so scaling and decoding run on it as they do on a device.
+    """
 
     float32, float64, bool = np.dtype("float32"), np.dtype("float64"), np.dtype("bool")
     int32, int64 = np.dtype("int32"), np.dtype("int64")
-    finfo, arange = staticmethod(reference.finfo), staticmethod(reference.arange)
-    put = staticmethod(np.asarray)
+    finfo = staticmethod(reference.finfo)
+    arange = staticmethod(reference.arange)
 
     def __init__(self, taken: Collection[str]) -> None:
-        """`taken` are the names of the inputs and outputs."""
-        self.xp, self._prefix = self, "_" * (1 + max(len(n) - len(n.lstrip("_")) for n in taken))
+        """`taken` are the names of the inputs and outputs, which no other value may have."""
+        self.xp = self
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
-        self.rows: Any = None  # any vector with a value for each row
+        self.rows: Any = None  # any vector with a value for each row, which gives their number
+        # Other values' names start with more underscores than any taken name does.
+        underscores = max(len(name) - len(name.lstrip("_")) for name in taken)
+        self._prefix = "_" * (underscores + 1)
+
+    def put(self, constant: Host) -> Host:
+        """A constant stays a NumPy array until a node uses it. ONNX holds text as objects."""
+        is_text = constant.dtype.kind in "SUT"
+        return constant.astype(object) if is_text else constant
 
     def node(self, operator: str, operands: Sequence[Any], sample: Any, **attributes: Any) -> Any:
-        if not any(isinstance(x, Tensor) for x in operands):  # work on parameters alone is done now
+        """Add a node, and return its result. `sample` is that result for the sample row.
+
+        If every operand is a constant, the sample is already the whole result, so no node is added.
+        """
+        if not _any_tensor(operands):
             return np.asarray(sample)
         names = [x.name if isinstance(x, Tensor) else self._constant(x) for x in operands]
         name = f"{self._prefix}{operator}{len(self.nodes)}"
-        outputs = [name, f"{name}.places"] if operator == "TopK" else [name]
+        outputs = [name]
+        if operator == "TopK":  # its second output is not used, but must have a name
+            outputs.append(f"{name}.places")
         self.nodes.append(helper.make_node(operator, names, outputs, **attributes))
         return Tensor(self, name, np.asarray(sample))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name in _OPERATORS or name in _SINGLE:
+        if name in _OPERATORS or name in _FLOAT32_ONLY:
             return partial(self._elementwise, name)
-        if name in ("zeros", "ones", "full", "eye"):
-            return partial(self._made, name)
+        if name in _CREATORS:
+            return partial(self._created, name)
         raise TraceError(
             f"xp.{name} cannot be exported to ONNX. Write it with the operations that "
             "docs/extending.md lists."
@@ -118,11 +150,13 @@ class Graph(Composites):
         to = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
         return self.node("Cast", [x], x.sample.astype(dtype), to=to)
 
+    def asarray(self, x: Any, dtype: Any = None, device: Any = None) -> Any:
+        return self.astype(x, dtype or np.result_type(_sample(x)))
+
     def where(self, condition: Any, a: Any, b: Any) -> Any:
         sample = np.where(*_samples(condition, a, b))
-        return self.node(
-            "Where", [condition, *(self.astype(x, sample.dtype) for x in (a, b))], sample
-        )
+        a, b = self.astype(a, sample.dtype), self.astype(b, sample.dtype)
+        return self.node("Where", [condition, a, b], sample)
 
     def take(self, x: Any, indices: Any, *, axis: int) -> Any:
         table, places = _samples(x, indices)
@@ -132,7 +166,7 @@ class Graph(Composites):
         return self.node("Concat", parts, np.concatenate(_samples(*parts), axis), axis=axis)
 
     def reshape(self, x: Any, shape: Sequence[int]) -> Any:
-        """A tensor's first length is that of its rows, however it is given."""
+        """A tensor keeps its rows, so the first length in `shape` is ignored for one."""
         if not isinstance(x, Tensor):
             return np.reshape(x, shape)
         sample = x.sample.reshape(1, *shape[1:])
@@ -146,20 +180,38 @@ class Graph(Composites):
     def max(self, x: Any, axis: int | None = None, keepdims: Any = False) -> Any:
         return self._reduced("max", x, axis, keepdims)
 
+    def argmax(self, x: Any, axis: int | None = None, keepdims: Any = False) -> Any:
+        _require_within_rows("argmax", x, axis)
+        sample = np.argmax(_sample(x), axis=axis, keepdims=keepdims).astype(np.int64)
+        return self.node("ArgMax", [x], sample, axis=axis, keepdims=int(keepdims))
+
+    def sort(self, x: Any, axis: int = -1) -> Any:
+        _require_within_rows("sort", x, axis)
+        sample = np.sort(_sample(x), axis=axis)
+        count = np.array([sample.shape[axis]], np.int64)  # the smallest, when that is all of them
+        return self.node("TopK", [x, count], sample, axis=axis, largest=0)
+
     def matrix_transpose(self, x: Any) -> Any:
-        if isinstance(x, Tensor):
+        if not isinstance(x, Tensor):
+            return x.mT
+        if x.ndim < 3:
             raise TraceError("A transpose of rows cannot be exported to ONNX.")
-        return x.mT
+        order = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2]
+        return self.node("Transpose", [x], x.sample.mT, perm=order)
 
     def getitem(self, x: Tensor, key: Any) -> Any:
-        """All the rows must be kept, and stay first."""
+        """Index by slices, integers and None. All the rows must be kept, and must stay first."""
         rows, *others = full_index(key, x.ndim)
-        if rows != slice(None) or not all(isinstance(i, slice | Integral | None) for i in others):
+        is_basic = all(isinstance(item, slice | Integral | None) for item in others)
+        if rows != slice(None) or not is_basic:
             raise TraceError(f"Indexing by {key!r} cannot be exported to ONNX.")
+        # Each axis is narrowed in turn. One reshape then drops or adds the axes of length 1.
         picked = x
-        for axis, item in enumerate((item for item in others if item is not None), 1):
-            if item != slice(None):
-                places = np.atleast_1d(np.arange(x.sample.shape[axis])[item])
+        items = [item for item in others if item is not None]
+        for axis, item in enumerate(items, start=1):
+            every_place = np.arange(x.sample.shape[axis])
+            places = np.atleast_1d(every_place[item])
+            if not np.array_equal(places, every_place):
                 picked = self.take(picked, places, axis=axis)
         return self.reshape(picked, (-1, *x.sample[key].shape[1:]))
 
@@ -170,10 +222,8 @@ class Graph(Composites):
         sample = np.full_like(x.sample, fill_value, dtype)
         return self.node("Expand", [np.array(fill_value, sample.dtype), shape], sample)
 
-    # The rest is spelled with the operations above.
-
-    def asarray(self, x: Any, dtype: Any = None, device: Any = None) -> Any:
-        return self.astype(x, dtype or np.result_type(*_samples(x)))
+    # ONNX or onnxruntime lacks these, at least in float64, so they are built from other operations.
+    # The tracer and the tape have them as primitives, which is why `Composites` does not.
 
     def not_equal(self, a: Any, b: Any) -> Any:
         return ~self.equal(a, b)
@@ -193,12 +243,12 @@ class Graph(Composites):
     @np.errstate(all="ignore")
     def _elementwise(self, name: str, *operands: Any) -> Any:
         sample = getattr(reference, name)(*_samples(*operands))
-        if not any(isinstance(x, Tensor) for x in operands):
+        if not _any_tensor(operands):
             return sample
-        dtype = np.result_type(*_samples(*operands), sample)
-        if name in _SINGLE:
-            single = self.astype(operands[0], np.float32)
-            return self.node(name.title(), [single], sample.astype(np.float32)).astype(dtype)
+        dtype = np.result_type(*_samples(*operands), sample)  # ONNX does no type promotion
+        if name in _FLOAT32_ONLY:
+            narrowed = self.astype(operands[0], np.float32)
+            return self.node(name.title(), [narrowed], sample.astype(np.float32)).astype(dtype)
         if name.startswith(("logical", "bitwise")):
             if sample.dtype != bool:
                 raise TraceError(f"xp.{name} can be exported to ONNX for booleans only.")
@@ -208,35 +258,50 @@ class Graph(Composites):
             return self._elementwise(name, *numbers).astype(bool)
         return self.node(_OPERATORS[name], [self.astype(x, dtype) for x in operands], sample)
 
-    def _made(self, name: str, shape: Any, *arguments: Any, **options: Any) -> Any:
-        if not (isinstance(shape, Sequence) and shape[0] is None):
-            return getattr(reference, name)(shape, *arguments, **options)
-        row = getattr(reference, name)((1, *shape[1:]), *arguments, **options)
+    def _created(self, name: str, shape: Any, *arguments: Any, **options: Any) -> Any:
+        """Create a constant. If its shape has a tensor's rows, repeat one row that many times."""
+        create = getattr(reference, name)
+        has_rows = isinstance(shape, Sequence) and shape[0] is None
+        if not has_rows:
+            return create(shape, *arguments, **options)
+        row = create((1, *shape[1:]), *arguments, **options)
         return self.take(row, self.zeros_like(self.rows, dtype=self.int64), axis=0)
 
     def _reduced(self, name: str, x: Any, axis: int | None, keepdims: Any) -> Any:
-        x = self.astype(x, self.int64) if x.dtype == bool else x  # ONNX reduces only numbers
-        sample = getattr(np, name)(*_samples(x), axis=axis, keepdims=keepdims)
+        if x.dtype == bool:  # ONNX reduces only numbers
+            x = self.astype(x, self.int64)
+        sample = getattr(np, name)(_sample(x), axis=axis, keepdims=keepdims)
         if not isinstance(x, Tensor):
             return sample
-        if axis is None or axis % x.ndim == 0:
-            raise TraceError(f"xp.{name} over rows cannot be exported to ONNX.")
+        _require_within_rows(name, x, axis)
         axes = np.array([axis], np.int64)
         return self.node(f"Reduce{name.title()}", [x, axes], sample, keepdims=int(keepdims))
 
     def _constant(self, value: Host) -> str:
-        with np.errstate(over="ignore"):
-            is_single = (
-                value.dtype == float and value.size > 64 and (value.astype("f4") == value).all()
-            )
-        if is_single:  # as most weights are, which halves the file
-            single = Tensor(self, self._constant(value.astype("f4")), value.astype("f4"))
-            return str(self.astype(single, self.float64).name)
-        self.constants.append(
-            numpy_helper.from_array(value, f"{self._prefix}{len(self.constants)}")
-        )
-        return str(self.constants[-1].name)
+        """Store an array in the graph, and return its name."""
+        if value.dtype == np.float64 and value.size > _SMALL_CONSTANT:
+            with np.errstate(over="ignore"):
+                narrowed = value.astype(np.float32)
+            if (narrowed == value).all():  # this is true of most weights, and halves the file
+                stored = Tensor(self, self._constant(narrowed), narrowed)
+                return str(self.astype(stored, self.float64).name)
+        name = f"{self._prefix}{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(value, name))
+        return name
+
+
+def _require_within_rows(name: str, x: Any, axis: int | None) -> None:
+    if isinstance(x, Tensor) and (axis is None or axis % x.ndim == 0):
+        raise TraceError(f"xp.{name} over rows cannot be exported to ONNX.")
+
+
+def _any_tensor(operands: Sequence[Any]) -> bool:
+    return any(isinstance(x, Tensor) for x in operands)
+
+
+def _sample(x: Any) -> Any:
+    return x.sample if isinstance(x, Tensor) else x
 
 
 def _samples(*operands: Any) -> list[Any]:
-    return [x.sample if isinstance(x, Tensor) else x for x in operands]
+    return [_sample(x) for x in operands]
