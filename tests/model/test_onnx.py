@@ -116,6 +116,15 @@ def test_every_activation(activation, export):
     assert_matches(export(model), model, 3 * X)
 
 
+def test_sorting_and_argmax_within_rows(export):
+    def ranked(z, xp):
+        return xp.sort(z, axis=1) + xp.astype(xp.argmax(z, axis=1, keepdims=True), z.dtype)
+
+    X, y = curve()
+    model = gpunn.train(X, y, activation=ranked, engine="eager", **QUICK)
+    assert_matches(export(model), model, X)
+
+
 def test_a_model_of_sparse_rows(export):
     X = scipy.sparse.random_array((300, 80), density=0.05, rng=0).tocsr()
     model = gpunn.train(X, X.sum(axis=1), **QUICK)

@@ -1,6 +1,7 @@
 """Intervals and quantiles."""
 
 import pickle
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from sklearn.metrics import mean_pinball_loss
 import gpunn
 from gpunn.model.intervals import _COVERAGES, _quantiles, _Ridge
 from gpunn.network.losses import Quantile
+from gpunn.tables.records import read_records
 from tests.formats.samples import FOLDER
 from tests.helpers import blobs, curve
 from tests.model.tables import QUICK
@@ -207,3 +209,14 @@ def test_rows_that_can_be_read_only_once_get_their_intervals():
     X = pd.DataFrame(X, columns=list("abcd"))
     model, stream = gpunn.train(X, y, **QUICK), pyarrow.Table.from_pandas(X).to_reader()
     np.testing.assert_array_equal(model.predict_interval(stream), model.predict_interval(X))
+
+
+def test_a_few_records_are_read_once_for_their_intervals(monkeypatch):
+    X, y = curve()
+    X = pd.DataFrame(X, columns=list("abcd"))
+    model, reader = gpunn.train(X, y, recipe="smooth", **QUICK), Mock(wraps=read_records)
+    monkeypatch.setattr("gpunn.model.api.read_records", reader)
+    X.loc[0, "a"] = np.nan
+    found = model.predict_interval(X[:2].to_dict("records"))
+    assert reader.call_count == 1
+    np.testing.assert_allclose(found, np.array(model.predict_interval(X))[:, :2])
