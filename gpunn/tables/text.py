@@ -4,7 +4,7 @@ import contextlib
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import compress, product
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -24,50 +24,68 @@ from gpunn.tables.spelling import (
     fold,
 )
 
+_MOST = 0.8  # With this share of numbers or dates in a column, its other cells are strays.
+_FEW_VALUES = 10  # Up to this many different values may well be the levels of a category.
+_LONGEST_NUMBER = 300  # digits; float64 overflows soon after
+
 
 def guess_kind(cells: Sequence[str]) -> Kind:
-    """What a column holds. A few stray words don't make a column of numbers a category."""
+    """Say what a column holds. A few stray words don't make a column of numbers a category."""
     filled = [text for text in map(fold, cells) if text not in NO_VALUE]
     distinct = set(filled)
     if not distinct:
         return "number" if set(map(fold, cells)) <= MISSING else "category"
     days = dates.dates_among(distinct)
-    timed = set(filter(times.is_clock, distinct))
-    if timed <= days and all(1 <= int(text.split(".")[1]) <= 12 for text in timed):
-        timed = set()  # 18.01.02 is a date, unless something like 18.30.00 stands beside it
-    numbers = timed | set(filter(numerals.is_number, distinct))
+    clocks = set(filter(times.is_clock, distinct))
+    if clocks <= days and all(1 <= int(text.split(".")[1]) <= 12 for text in clocks):
+        clocks = set()  # 18.01.02 is a date, unless something like 18.30.00 stands beside it.
+    numbers = clocks | set(filter(numerals.is_number, distinct))
     if numbers == distinct:
         return "category" if _are_codes(numbers) else "number"
-    for kind, fitting in ("number", numbers), ("date", days):
-        is_many, is_measured = len(fitting) > 10, not all(map(str.isdecimal, fitting))
-        fills_most = sum(text in fitting for text in filled) >= 0.8 * len(filled)
-        is_most = len(fitting) >= 0.8 * len(distinct)  # as beside a common "<0.1"
-        if (fills_most and (is_many or is_measured)) or (is_most and is_many and is_measured):
-            return "number" if kind == "number" else "date"
-    return "number" if _are_measures(filled) else "category"
+    if _dominate(numbers, filled, distinct):
+        return "number"
+    if _dominate(days, filled, distinct):
+        return "date"
+    return "number" if _are_measures(filled, distinct) else "category"
 
 
-def _are_measures(filled: list[str]) -> bool:
-    """Numbers with units. A few that repeat, such as 36 months and 60 months, do well as levels."""
-    distinct = set(filled)
-    measures = {text: units.split(text) for text in distinct}
-    measures = {text: own for text, own in measures.items() if numerals.is_number(own.number)}
-    has_one_unit = len(measures) == len(distinct) and len({m[1:] for m in measures.values()}) == 1
-    repeat = len(distinct) < max(3, len(filled))
-    if repeat and len(distinct) <= (10 if has_one_unit else FEW_LEVELS):
+def _dominate(values: set[str], filled: list[str], distinct: set[str]) -> bool:
+    """Return whether these numbers or dates are what the column holds, despite its other cells."""
+    are_many = len(values) > _FEW_VALUES
+    may_be_codes = all(map(str.isdecimal, values))
+    if _fill_most(values, filled):
+        return are_many or not may_be_codes
+    # One stray, such as "<0.1", may be common.
+    return len(values) >= _MOST * len(distinct) and are_many and not may_be_codes
+
+
+def _fill_most(values: set[str], filled: list[str]) -> bool:
+    return sum(text in values for text in filled) >= _MOST * len(filled)
+
+
+def _are_measures(filled: list[str], distinct: set[str]) -> bool:
+    """Return whether the cells are numbers with units.
+
+    A few values that repeat, such as 36 months and 60 months, do better as levels.
+    """
+    splits = {text: units.split(text) for text in distinct}
+    measures = {text: split for text, split in splits.items() if numerals.is_number(split.number)}
+    suffixes = {(measure.multiplier, measure.unit) for measure in measures.values()}
+    has_one_unit = len(measures) == len(distinct) and len(suffixes) == 1
+    may_repeat = len(distinct) < max(3, len(filled))
+    if may_repeat and len(distinct) <= (_FEW_VALUES if has_one_unit else FEW_LEVELS):
         return False
-    fills_most = sum(text in measures for text in filled) >= 0.8 * len(filled)
-    return fills_most and units.are_of_one_kind(measures.values())
+    return _fill_most(set(measures), filled) and units.are_of_one_kind(measures.values())
 
 
 def _are_codes(numbers: set[str]) -> bool:
-    if any(re.fullmatch(r"0\d{2,}", text) for text in numbers):  # such as a postcode
+    if any(re.fullmatch(r"0\d{2,}", text) for text in numbers):  # A postcode may start with 0.
         return True
     if not all(map(str.isdecimal, numbers)):
         return False
-    return any(len(text) > 300 for text in numbers) or numerals.are_long_ids(
-        list(set(map(int, numbers)))
-    )
+    if any(len(text) > _LONGEST_NUMBER for text in numbers):
+        return True
+    return numerals.are_long_ids(list(set(map(int, numbers))))
 
 
 @dataclass(frozen=True)
@@ -76,77 +94,101 @@ class TextColumn:
 
     kind: Kind
     cells: list[str]
-    codes: Host  # each row's place in `cells`, or -1 if it is missing
+    codes: Host  # each row's index in `cells`, or -1 if it is missing
 
     @classmethod
     def of(cls, kind: Kind, series: Any, missing: Sequence[str] = ()) -> "TextColumn":
         codes, distinct = series.factorize()
         column = cls.of_distinct(kind, list(map(str, distinct.to_numpy(object))), missing)
-        return replace(column, codes=np.append(column.codes, -1)[codes])
+        return replace(column, codes=np.append(column.codes, -1)[codes])  # -1 picks the last.
 
     @classmethod
     def of_distinct(cls, kind: Kind, cells: list[str], missing: Sequence[str]) -> "TextColumn":
-        marks = Spelling(missing=tuple(missing))
-        gaps = NO_VALUE_CELLS | set(filter(marks.marks_missing, cells if missing else ()))
-        is_filled = np.array([cell not in gaps for cell in cells], bool)
-        codes = np.where(is_filled, np.cumsum(is_filled) - 1, -1)
-        return cls(kind, list(compress(cells, is_filled.tolist())), codes)
+        gaps = NO_VALUE_CELLS
+        if missing:
+            gaps = gaps | set(filter(Spelling(missing=tuple(missing)).marks_missing, cells))
+        is_filled = [cell not in gaps for cell in cells]
+        flags = np.array(is_filled, bool)
+        codes = np.where(flags, np.cumsum(flags) - 1, -1)
+        return cls(kind, list(compress(cells, is_filled)), codes)
 
     @cached_property
     def evidence(self) -> Spelling:
-        """What the cells prove about their own spelling."""
-        find = dates.date_evidence if self.kind == "date" else numerals.number_evidence
-        return find(self.cells)
+        """What the cells prove about their spelling."""
+        if self.kind == "date":
+            return dates.date_evidence(self.cells)
+        return numerals.number_evidence(self.cells)
+
+    @property
+    def is_ambiguous(self) -> bool:
+        """Whether the cells leave the order of dates, or the decimal mark, open."""
+        return (self.evidence.day_first if self.kind == "date" else self.evidence.decimal) is None
 
     def spelling(self, known: Spelling | None = None, *, is_file: bool = False) -> Spelling:
-        """With `known` from training, a cell reads the same whichever others are beside it.
-
-        The exception is a file half of whose cells prove that it is written in another way.
-        """
-        spelling = self.evidence
-        if known:
-            # A zone and a unit must agree with training's, and a few years prove no century.
-            spelling = replace(spelling, unit=None, abbreviates=None)
-            if known.day_first is not None:
-                spelling = replace(spelling, year_first=None)
-            spelling = Spelling(first_year=known.first_year, zoned=known.zoned).otherwise(spelling)
-            if self._would_change_cells(known) and not (is_file and self.mostly_refute(known)):
-                spelling = known.otherwise(spelling)
-            spelling = spelling.otherwise(known)
+        """Return the spelling to read the cells in. `known` is the one from training."""
+        spelling = self._reconciled(known, is_file) if known else self.evidence
         if self.kind == "number" and spelling.minutes_first is None:
-            timed = [fold(cell) for cell in self.cells if ":" in cell]
-            return replace(spelling, minutes_first=times.minutes_first_by_custom(timed))
+            clocks = [fold(cell) for cell in self.cells if ":" in cell]
+            return replace(spelling, minutes_first=times.minutes_first_by_custom(clocks))
         return spelling
 
+    def _reconciled(self, known: Spelling, is_file: bool) -> Spelling:
+        """Use the cells' evidence only where it changes no value that `known` would give.
+
+        A cell then reads the same whichever others are beside it. The exception is a file, if half
+        of its cells prove that it is written in another way.
+        """
+        # A unit and a zone must agree with training's, and a few years prove no century.
+        evidence = replace(self.evidence, unit=None, abbreviates=None)
+        evidence = Spelling(first_year=known.first_year, zoned=known.zoned).otherwise(evidence)
+        if known.day_first is not None:
+            evidence = replace(evidence, year_first=None)
+        if self._would_change_cells(known) and not (is_file and self.mostly_refute(known)):
+            return known.otherwise(evidence)
+        return evidence.otherwise(known)
+
     def contradictions(self, known: Spelling) -> Spelling:
-        """Where the cells' own evidence is against `known`."""
-        own, other = vars(self.evidence), vars(known)
-        names = "decimal", "day_first", "minutes_first"
-        return Spelling(**{n: own[n] for n in names if other[n] not in (None, own[n])})
+        """Return the parts of the cells' evidence that are against `known`."""
+        found = {}
+        for name in "decimal", "day_first", "minutes_first":
+            proven = getattr(self.evidence, name)
+            if getattr(known, name) not in (None, proven):
+                found[name] = proven
+        return Spelling(**found)
 
     def mostly_refute(self, known: Spelling) -> bool:
-        as_known, as_own = self._both_readings(known)
-        return bool(2 * np.count_nonzero(np.isnan(as_known) & ~np.isnan(as_own)) >= len(as_own))
+        """Return whether half of the cells can be read only in a spelling other than `known`."""
+        as_known, as_proven = self._both_readings(known)
+        refuting = np.count_nonzero(np.isnan(as_known) & ~np.isnan(as_proven))
+        return bool(2 * refuting >= len(self.cells))
 
     def _would_change_cells(self, known: Spelling) -> bool:
         if self.contradictions(known) == Spelling():
             return False
-        as_known, as_own = self._both_readings(known)
-        return bool((abs(as_known - as_own) > 0).any())
+        as_known, as_proven = self._both_readings(known)
+        return bool((abs(as_known - as_proven) > 0).any())  # Unlike !=, this passes over NaN.
 
-    def _both_readings(self, known: Spelling) -> Host:
-        """Each cell in the known spelling, and in the cells' own; NaN where it cannot be read."""
+    def _both_readings(self, known: Spelling) -> tuple[Host, Host]:
+        """Read the cells in the known spelling, and in the one that they prove."""
+        proven = self.contradictions(known).otherwise(known)
+        return self._values_or_nan(known), self._values_or_nan(proven)
+
+    def _values_or_nan(self, spelling: Spelling) -> Host:
         read = dates.read_date if self.kind == "date" else numerals.read_number
-        spellings = known, self.contradictions(known).otherwise(known)
-        values = np.full((2, len(self.cells)), np.nan)
-        for (row, spelling), (place, cell) in product(enumerate(spellings), enumerate(self.cells)):
+        spelling = spelling.otherwise(self.evidence)
+        values = np.full(len(self.cells), np.nan)
+        for index, cell in enumerate(self.cells):
             with contextlib.suppress(UnreadableError):
-                values[row, place] = read(fold(cell), spelling.otherwise(self.evidence))
+                values[index] = read(fold(cell), spelling)
         return values
 
     def values(self, spelling: Spelling, place: Place) -> Host:
-        """float64 for each row, dates in seconds, with NaN for what is missing."""
+        """Return float64 for each row, with dates in seconds and NaN for what is missing."""
+
+        def place_of_first_row(cell_index: int) -> str:
+            return place(int(np.argmax(self.codes == cell_index)))
+
         read = dates.read_dates if self.kind == "date" else numerals.read_numbers
-        values = read(self.cells, spelling, lambda i: place(int(np.argmax(self.codes == i))))
-        by_row: Host = np.append(values, np.nan)[self.codes]
+        by_cell = read(self.cells, spelling, place_of_first_row)
+        by_row: Host = np.append(by_cell, np.nan)[self.codes]
         return by_row

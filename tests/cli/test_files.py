@@ -131,8 +131,8 @@ def test_a_models_column_types_are_not_guessed_again(read):
 
 
 def test_types_are_judged_from_all_over_a_long_file(read, monkeypatch):
-    monkeypatch.setattr("gpunn.cli.files.rows._SAMPLE_ROWS", (9, 9))
-    monkeypatch.setattr("gpunn.cli.files.rows._BLOCK_BYTES", (999, 999))
+    monkeypatch.setattr("gpunn.cli.files.rows._MOST_SAMPLE_ROWS", 9)
+    monkeypatch.setattr("gpunn.cli.files.cells._MOST_CHUNK_CELLS", 999)
     frame = read("x,n,kind\n" + ",1,a\n" * 2000 + "late,70000.5,b\n" * 1000)
     assert frame.iloc[-1].tolist() == ["late", 70000.5, "b"] and frame["n"].iloc[0] == 1
 
@@ -216,8 +216,8 @@ def test_headers_of_numbers(read):
     assert read("4,3,2\n" + rows, wanted, has_header=False)["2"].tolist() == [3, 6, 9]
 
 
-def test_the_quick_way_and_the_careful_one_agree(read, monkeypatch):
-    monkeypatch.setattr("gpunn.cli.files.rows._BLOCK_BYTES", (9999, 9999))
+def test_what_pandas_writes_is_read_back_in_chunks_with_or_without_blank_lines(read, monkeypatch):
+    monkeypatch.setattr("gpunn.cli.files.cells._MOST_CHUNK_CELLS", 999)
     rng, rows = np.random.default_rng(0), 3000
     table = pd.DataFrame(
         {

@@ -1,1 +1,1 @@
-"""Users' files as typed frames: `content`, `layout`, `rows`, `cells`, and `table` over them."""
+"""Reading users' files as typed frames. Start at `table.read_file`, which calls the other steps."""

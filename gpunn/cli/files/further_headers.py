@@ -4,89 +4,91 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from typing import Literal
 
-from gpunn.cli.files.layout import Layout, Record, records
+from gpunn.cli.files.layout import Layout, Record, is_rule, records
 from gpunn.cli.files.request import Format, Wanted
 from gpunn.errors import InputError
 from gpunn.tables import units
 from gpunn.tables.spelling import NO_VALUE, fold
 from gpunn.tables.text import guess_kind
 
-_MOST_ROWS = 3
-_FEWEST_BELOW = 3
-_JUDGED_ROWS = 100
+_MOST_HEADERS = 3
+_FEWEST_DATA_ROWS = 3  # to compare those with
+_COMPARED_ROWS = 100
 
 
-def with_further_headers(
+def find_further_headers(
     name: str, content: bytes, layout: Layout, wanted: Wanted, given: Format
-) -> Layout:
-    """Unless the user has said how many there are, a row that may be data is refused.
+) -> list[Record]:
+    """Return as many rows as the user said to skip, or else those that plainly are not data.
 
-    So is any such row where each row gets an answer, since dropping it would shift them all.
+    A row that may or may not be data is refused. When predicting, even a plain case is refused,
+    since dropping a row would move every later prediction up a line.
     """
     header_line = layout.header_record.line
-    if (count := given.skipped_rows) is not None:
-        rows = (r for r in records(content, layout.separator) if r.line > header_line and r.cells)
-        return replace(layout, further_headers=list(itertools.islice(rows, count)))
-    trained = [
-        mark for column in (wanted.inputs or {}).values() for mark in column.spelling.missing
-    ]
-    gaps = NO_VALUE | set(map(fold, [*given.missing, *trained]))
-    below = (
-        [
-            record._replace(cells=["" if fold(cell) in gaps else cell for cell in record.cells])
-            for record in layout.head[: layout.head.index(layout.header_record) + _JUDGED_ROWS]
-            if record.line > header_line and _may_be_row(record, layout)
-        ]
-        if header_line
-        else []
-    )
-    columns = list(zip(*(record.cells for record in below[_MOST_ROWS:])))
-    if len(below) < _MOST_ROWS + _FEWEST_BELOW:
-        return layout
-    further: list[Record] = []
-    for record in below[:_MOST_ROWS]:
-        verdicts = Counter(map(_verdict, record.cells, columns))
-        if verdicts["word"] > 1 and not (verdicts["alike"] or wanted.answers_each_row):
-            further.append(record)
-        elif verdicts["word"] > verdicts["alike"] or (
-            verdicts["long"] > 1 and not verdicts["alike"]
-        ):
+    if given.skipped_rows is not None:
+        below = (r for r in records(content, layout.separator) if r.line > header_line and r.cells)
+        return list(itertools.islice(below, given.skipped_rows))
+    rows = _first_rows(layout, _missing_texts(wanted, given))
+    if not header_line or len(rows) < _MOST_HEADERS + _FEWEST_DATA_ROWS:
+        return []
+    columns = list(zip(*(row.cells for row in rows[_MOST_HEADERS:])))
+    headers: list[Record] = []
+    for row in rows[:_MOST_HEADERS]:
+        counts = Counter(map(_classify_cell, row.cells, columns))
+        is_header = counts["word"] > 1 and not counts["data"]
+        has_questions = counts["question"] > 1 and not counts["data"]
+        if is_header and not wanted.answers_each_row:
+            headers.append(row)
+        elif counts["word"] > counts["data"] or has_questions:
             raise InputError(
-                f"Line {record.line} of {name} is unlike the rows under it, as a row of units or "
-                f"questions would be. If it is not data, pass --skip-rows {len(further) + 1}; if "
-                f"it is, pass --skip-rows {len(further)}."
+                f"Line {row.line} of {name} is unlike the rows under it, as a row of units or "
+                f"questions would be. If it is not data, pass --skip-rows {len(headers) + 1}; if "
+                f"it is, pass --skip-rows {len(headers)}."
             )
         else:
             break
-    return replace(layout, further_headers=further)
+    return headers
 
 
-def _may_be_row(record: Record, layout: Layout) -> bool:
-    """Not a comment, a rule or the header again, which are skipped wherever they are."""
-    is_rule = all(re.fullmatch(r"[-:=+]{3,}|", cell.strip()) for cell in record.cells)
-    is_header = record.cells == layout.header_record.cells
-    return len(record.cells) == len(layout.header) and not (is_rule or is_header)
+def _missing_texts(wanted: Wanted, given: Format) -> set[str]:
+    marks = list(given.missing)
+    for column in (wanted.inputs or {}).values():
+        marks += column.spelling.missing
+    return NO_VALUE | set(map(fold, marks))
 
 
-def _verdict(cell: str, column: Sequence[str]) -> str:
-    """A "word" stands over numbers or dates, and a "long" text over a few short levels."""
+def _first_rows(layout: Layout, missing: set[str]) -> list[Record]:
+    """Return the first whole rows under the header, with their missing cells made empty."""
+    header = layout.header_record
+    below = [record for record in layout.head if record.line > header.line]
+    rows = []
+    for record in below[: _COMPARED_ROWS - 1]:
+        is_whole = len(record.cells) == len(layout.header)
+        if is_whole and record.cells != header.cells and not is_rule(record.cells):
+            cells = ["" if fold(cell) in missing else cell for cell in record.cells]
+            rows.append(record._replace(cells=cells))
+    return rows
+
+
+def _classify_cell(cell: str, column: Sequence[str]) -> Literal["data", "word", "question"] | None:
+    """A word is text over numbers or dates. A question is long text over a few short levels."""
     present = [other for other in column if other]
     if not (cell and present):
-        return "unknown"
+        return None
     if fold(cell) in map(fold, present):
-        return "alike"
+        return "data"
     if guess_kind(present) != "category":
-        return "alike" if _is_a_value(cell, present) else "word"
-    is_repetitive = 4 * len(set(present)) <= len(present)
+        return "data" if _is_number_or_date(cell, present) else "word"
+    has_few_levels = 4 * len(set(present)) <= len(present)
     is_question = cell.endswith("?") or len(cell) > max(map(len, present))
-    return "long" if is_repetitive and is_question else "unknown"
+    return "question" if has_few_levels and is_question else None
 
 
-def _is_a_value(cell: str, column: Sequence[str]) -> bool:
-    if re.fullmatch(r"\(\d+\)", cell):  # a column's number, unless this is a ledger's minus
+def _is_number_or_date(cell: str, column: Sequence[str]) -> bool:
+    if re.fullmatch(r"\(\d+\)", cell):  # This numbers a column, unless brackets mean minus here.
         return any("(" in other for other in column)
-    measure = units.split(fold(cell))
-    has_units = any(units.split(fold(other)).number != fold(other) for other in column)
-    return guess_kind([measure.number if has_units else cell]) != "category"
+    has_units = any(units.split(text).number != text for text in map(fold, column))
+    value = units.split(fold(cell)).number if has_units else cell
+    return guess_kind([value]) != "category"

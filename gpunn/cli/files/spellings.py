@@ -1,93 +1,82 @@
-"""What each column of a file holds, and how it is spelled."""
+"""Deciding how each column of a file is spelled: its decimal mark, order of dates and so on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from gpunn.cli.files.cells import are_plain
 from gpunn.cli.files.request import Format
-from gpunn.tables.spelling import NO_VALUE, Kind, Spelling, fold
-from gpunn.tables.text import TextColumn, guess_kind
+from gpunn.tables.spelling import Spelling
+from gpunn.tables.text import TextColumn
 
 
-def kind_of(cells: Sequence[str], given: Format) -> Kind | None:
-    """None if these cells are all missing."""
-    if given.missing:
-        marks = Spelling(missing=tuple(given.missing))
-        cells = [cell for cell in cells if not marks.marks_missing(cell)]
-    if are_plain(cells, ".") or are_plain(cells, ","):
-        return "number"
-    return None if all(fold(cell) in NO_VALUE for cell in cells) else guess_kind(cells)
-
-
-def settle(
-    samples: Mapping[str, tuple[Kind, Sequence[str]]],
-    trained: Mapping[str, Spelling],
+def choose_spellings(
+    texts: Mapping[int, TextColumn],
+    trained: Mapping[int, Spelling],
     given: Format,
     separator: str | None,
-) -> dict[str, Spelling]:
-    """Each number or date column's spelling, by the first of these that has a say:
+) -> dict[int, Spelling]:
+    """Return the spelling of each number or date column. The first of these to speak decides:
 
-    the user; the column's own cells, or other columns, if they show that this file is written
-    unlike the training file; training; other columns; the separator. With no separator, as in a
-    workbook, columns say nothing of each other.
+    1. The user.
+    2. The column's cells, or other columns, if they show that this file is written unlike the
+       training file.
+    3. The training file.
+    4. Other columns.
+    5. The separator.
+
+    A workbook has no separator, and its columns say nothing about each other.
     """
-    known = {name: trained.get(name, Spelling()) for name in samples}
-    marks = {name: (*given.missing, *known[name].missing) for name in samples}
-    texts = {
-        name: TextColumn.of_distinct(kind, list(dict.fromkeys(cells)), marks[name])
-        for name, (kind, cells) in samples.items()
-    }
-    witnesses = texts if separator else {}
-    disputed, changed = _against_training(witnesses, known)
-    elsewhere = _agreed([text.evidence for text in witnesses.values()])
+    related = texts if separator else {}
+    suggested, proven = _changes_since_training(related, trained)
+    elsewhere = _consensus(text.evidence for text in related.values())
+    declared = Spelling(given.decimal, given.day_first, year_first=given.year_first or None)
     spellings = {}
-    for name, text in texts.items():
-        if name in trained:
-            expected = changed.otherwise(known[name]).otherwise(elsewhere)
-            if text.evidence.decimal is None and disputed.decimal != changed.decimal:
+    for index, text in texts.items():
+        marks = list(given.missing)
+        if index in trained:
+            marks += trained[index].missing
+            expected = proven.otherwise(trained[index]).otherwise(elsewhere)
+            # A change that is suggested but not proven leaves the question open, so that a cell
+            # which could be read either way is refused.
+            if text.evidence.decimal is None and suggested.decimal != proven.decimal:
                 expected = replace(expected, decimal=None)
-            if text.evidence.day_first is None and disputed.day_first != changed.day_first:
+            if text.evidence.day_first is None and suggested.day_first != proven.day_first:
                 expected = replace(expected, day_first=None)
-            spelling = text.spelling(expected, is_file=True)
+            found = text.spelling(expected, is_file=True)
         else:
-            spelling = text.spelling().otherwise(elsewhere)
-        own = Spelling(given.decimal, given.day_first, year_first=given.year_first or None)
-        spelling = own.otherwise(spelling)
+            found = text.spelling().otherwise(elsewhere)
+        spelling = declared.otherwise(found)
         written = "".join(text.cells)
         if separator != ";" and "." in written and "," not in written:
             spelling = spelling.otherwise(Spelling("."))
-        as_floats = [mark.replace(",", ".") for mark in marks[name] if spelling.decimal == ","]
-        spellings[name] = replace(
-            spelling, missing=tuple(dict.fromkeys([*marks[name], *as_floats]))
-        )
+        if spelling.decimal == ",":  # A mark such as -99,9 must also match as a float.
+            marks += [mark.replace(",", ".") for mark in marks]
+        spellings[index] = replace(spelling, missing=tuple(dict.fromkeys(marks)))
     return spellings
 
 
-def _against_training(
-    texts: Mapping[str, TextColumn], known: Mapping[str, Spelling]
+def _changes_since_training(
+    texts: Mapping[int, TextColumn], trained: Mapping[int, Spelling]
 ) -> tuple[Spelling, Spelling]:
-    """What any cell says against training's spelling, and what half the cells of some column do.
-
-    Between the two lies doubt, and a cell that could be read either way is then refused.
-    """
-    usual = _agreed(list(known.values()))
-    expected = {name: known[name].otherwise(usual) for name in texts}
-    against = {name: text.contradictions(expected[name]) for name, text in texts.items()}
-    against = {name: found for name, found in against.items() if found != Spelling()}
-    proven = [found for name, found in against.items() if texts[name].mostly_refute(expected[name])]
-    return _agreed(list(against.values())), _agreed(proven)
-
-
-def is_open(kind: Kind, cells: Sequence[str]) -> bool:
-    """Whether a cell outside this sample could change how the whole column is read."""
-    evidence = TextColumn.of_distinct(kind, list(dict.fromkeys(cells)), ()).evidence
-    return evidence.day_first is None if kind == "date" else evidence.decimal is None
+    """Return the changes that any cell suggests, and those that half of some column proves."""
+    usual = _consensus(trained[index] for index in texts if index in trained)
+    suggested = []
+    proven = []
+    for index, text in texts.items():
+        expected = trained.get(index, Spelling()).otherwise(usual)
+        changes = text.contradictions(expected)
+        if changes != Spelling():
+            suggested.append(changes)
+            if text.mostly_refute(expected):
+                proven.append(changes)
+    return _consensus(suggested), _consensus(proven)
 
 
-def _agreed(spellings: list[Spelling]) -> Spelling:
-    """The decimal mark and the order of dates, where all that have one agree."""
+def _consensus(spellings: Iterable[Spelling]) -> Spelling:
+    """Return the decimal mark and the order of dates, where all spellings that have one agree."""
+    spellings = list(spellings)
     marks = {spelling.decimal for spelling in spellings} - {None}
     orders = {spelling.day_first for spelling in spellings} - {None}
     return Spelling(
-        marks.pop() if len(marks) == 1 else None, orders.pop() if len(orders) == 1 else None
+        decimal=marks.pop() if len(marks) == 1 else None,
+        day_first=orders.pop() if len(orders) == 1 else None,
     )

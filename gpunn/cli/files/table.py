@@ -1,187 +1,221 @@
-"""A file as typed frames, with an account of how it was read."""
+"""Reading a file as typed frames, with notes on how it was read."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from gpunn.backend.device import Host
 from gpunn.cli.files import categories, workbook
-from gpunn.cli.files.cells import Reading, read_columns
-from gpunn.cli.files.content import as_utf8, is_workbook, not_text, unpacked
-from gpunn.cli.files.further_headers import with_further_headers
+from gpunn.cli.files.cells import are_plain, narrowed, read_columns
+from gpunn.cli.files.content import as_utf8, is_workbook, unpacked
+from gpunn.cli.files.further_headers import find_further_headers
 from gpunn.cli.files.layout import SEPARATORS, Layout, find_layout
 from gpunn.cli.files.parquet import read_parquet
 from gpunn.cli.files.request import FileTable, Format, Wanted
 from gpunn.cli.files.rows import Rows, find_rows
-from gpunn.cli.files.spellings import is_open, kind_of, settle
-from gpunn.errors import InputError
+from gpunn.cli.files.spellings import choose_spellings
+from gpunn.tables.columns import as_datetimes, without_marks
 from gpunn.tables.intake import LINES
 from gpunn.tables.numerals import is_truth
-from gpunn.tables.spelling import Kind, Spelling
+from gpunn.tables.spelling import NO_VALUE, Kind, Spelling, fold
+from gpunn.tables.text import TextColumn, guess_kind
+
+_MOST_SAMPLED_LABELS = 100  # A target with more different numbers in the sample holds amounts.
+_FEWEST_SAMPLED_IDS = 50  # A column of text with no more different cells is a category.
 
 
 def read_file(path: Path, wanted: Wanted, given: Format) -> FileTable:
-    name, content = path.name, unpacked(path)
+    name = path.name
+    content = unpacked(path)
     if content.startswith(b"PAR1"):
         return read_parquet(name, content, wanted, given)
-    numeric = None
     if is_workbook(name, content):
         given = replace(given, separator=",")
-        content, source, numeric = workbook.as_csv(name, content, given.decimal or ".")
+        content, source, workbook_floats = workbook.as_csv(name, content, given.decimal or ".")
     else:
         content, source = as_utf8(name, content, given.encoding)
-    try:
-        layout = find_layout(name, content, wanted.names, given)
-        layout = with_further_headers(name, content, layout, wanted, given)
-        rows = find_rows(name, content, layout, wanted)
-        del content  # the largest thing in memory, if the rows are a copy of it
-        return _TextTable(name, layout, rows, wanted, given).read(source, numeric)
-    except UnicodeDecodeError:
-        raise not_text(name, given.encoding) from None
+        workbook_floats = None
+    layout = find_layout(name, content, wanted.names, given)
+    further_headers = find_further_headers(name, content, layout, wanted, given)
+    layout = replace(layout, further_headers=further_headers)
+    rows = find_rows(name, content, layout, wanted)
+    del content  # The rows are a copy of it.
+    return _TextTable(name, layout, rows, wanted, given, workbook_floats).read(source)
 
 
 class _TextTable:
-    def __init__(self, name: str, layout: Layout, rows: Rows, wanted: Wanted, given: Format):
-        self._layout, self._rows = layout, rows
-        self._wanted, self._given = wanted, given
+    """Gives each wanted column a kind, a spelling and values. Columns go by their positions."""
+
+    def __init__(
+        self,
+        name: str,
+        layout: Layout,
+        rows: Rows,
+        wanted: Wanted,
+        given: Format,
+        workbook_floats: set[int] | None,
+    ) -> None:
+        """`workbook_floats` are a workbook's columns of floats, and None for a text file."""
+        self._layout = layout
+        self._rows = rows
+        self._wanted = wanted
+        self._given = given
+        self._workbook_floats = workbook_floats
         self._places = wanted.places(layout.header, name, given)
-        self._columns = self._places.inputs | self._places.targets
-        self._sample = list(zip(*rows.sample))
+        self._used = self._places.inputs | self._places.targets
+        self._targets = set(self._places.targets.values())
         known = {**(wanted.inputs or {}), **wanted.targets}
-        self._trained = {name: column for name, column in known.items() if column}
-        self._spellings: dict[str, Spelling] = {}
-        self._written: dict[str, list[str]] = {}
+        self._trained = {self._used[name]: column for name, column in known.items() if column}
+        # Columns that are not wanted get a kind too, since they also show how the file is spelled.
+        self._kinds = [self._kind(index, cells) for index, cells in enumerate(rows.sample)]
 
-    def read(self, source: str, numeric: set[int] | None) -> FileTable:
-        """`numeric` are a workbook's columns of real numbers, and None for a text file."""
-        self._numeric = numeric
-        kinds = {name: self._kind(name) for name in self._columns}
-        samples = {name: (kind, self._sample[self._columns[name]]) for name, kind in kinds.items()}
-        open_names = {
-            name
-            for name, (kind, cells) in samples.items()
-            if kind and kind != "category" and is_open(kind, cells)
-        }
-        try:
-            return self._table(kinds, self._readings(samples, open_names), source)
-        except InputError:
-            if not open_names:
-                raise
-        # Some cell may settle what the sample left open, so look at them all.
-        _, whole = read_columns(self._rows, {}, {self._columns[n] for n in open_names}, set())
-        samples |= {n: (kinds[n], tuple(whole[self._columns[n]].categories)) for n in open_names}
-        return self._table(kinds, self._readings(samples), source)
+    def read(self, source: str) -> FileTable:
+        columns, spellings = self._read_columns()
+        values = {}
+        used_spellings = {}
+        written = {}
+        for name, index in self._used.items():
+            cells = columns[index]
+            spelling = used_spellings[name] = spellings.get(index, self._marks(index))
+            if index in spellings:
+                values[name] = self._numbers_or_dates(name, cells, spelling)
+            elif index in self._trained or self._holds_ids(index):
+                values[name] = categories.as_text(cells, spelling)
+            elif index in self._places.categories:
+                values[name] = categories.as_written(cells, spelling)
+            else:
+                values[name] = categories.tidied(cells, spelling)
+                written[name] = categories.distinct(cells)
 
-    def _table(
-        self, kinds: dict[str, Kind | None], readings: dict[str, Reading], source: str
-    ) -> FileTable:
-        as_text = [name for name in kinds if name not in readings or self._may_be_labels(name)]
+        lines = pd.Index(self._rows.lines, name=LINES)
+        X = pd.DataFrame({name: values[name] for name in self._places.inputs}, lines, copy=False)
+        y = pd.DataFrame({name: values[name] for name in self._places.targets}, lines, copy=False)
+        kept = {name: columns[at].fillna("").tolist() for name, at in self._places.kept.items()}
+        return FileTable(X, y, kept, used_spellings, self._notes(source, used_spellings), written)
+
+    def _read_columns(self) -> tuple[dict[int, Any], dict[int, Spelling]]:
+        """Return the wanted columns as plain numbers or text, and the spellings of their values."""
         kept = set(self._places.kept.values())
-        free = {self._columns[name] for name in as_text if self._stays_text(name, kinds[name])}
-        values, texts = read_columns(
-            self._rows,
-            {self._columns[name]: reading for name, reading in readings.items()},
-            categories={self._columns[name] for name in as_text} - free,
-            texts=free | kept,
-        )
+        used = set(self._used.values())
+        decimal, plain = self._plain_columns(used - kept)
+        columns = read_columns(self._rows, (used | kept) - plain, plain, decimal)
+        for index in used:
+            if self._kinds[index] is None:
+                self._kinds[index] = self._kind(index, categories.distinct(columns[index]))
+        usual_decimal = None if self._layout.separator == ";" else "."
+        while True:
+            spellings = self._spellings(columns)
+            # pandas took the point in 1.234 for a decimal mark, but the file may say otherwise.
+            misread = {
+                index
+                for index in plain
+                if not isinstance(columns[index], pd.Series)
+                and (spellings[index].decimal or usual_decimal) != decimal
+            }
+            if not misread:
+                return columns, spellings
+            columns |= read_columns(self._rows, misread)
 
-        def column(name: str, index: int) -> Any:
-            if name not in readings:
-                return self._from_text(name, texts[index], is_known=kinds[name] is not None)
-            if name not in as_text:
-                return values[index]
-            return categories.numbers_or_labels(texts[index], values[index], self._wanted.task)
+    def _plain_columns(self, indices: set[int]) -> tuple[str, set[int]]:
+        """Return the likelier decimal mark, and the columns that pandas can convert with it."""
+        sample = self._rows.sample
+        numbers = [i for i in indices if self._kinds[i] == "number" and not self._may_be_labels(i)]
+        with_points = {index for index in numbers if are_plain(sample[index], ".")}
+        if self._rows.separator == ",":
+            return ".", with_points
+        with_commas = {index for index in numbers if are_plain(sample[index], ",")}
+        return (",", with_commas) if len(with_commas) > len(with_points) else (".", with_points)
 
-        index = pd.Index(self._rows.lines, name=LINES)
-        X, y = (
-            pd.DataFrame({name: column(name, at) for name, at in part.items()}, index, copy=False)
-            for part in (self._places.inputs, self._places.targets)
-        )
-        written = {
-            name: pd.Series(texts[at]).fillna("").tolist() for name, at in self._places.kept.items()
-        }
-        return FileTable(X, y, written, self._spellings, self._notes(source), self._written)
-
-    def _kind(self, name: str) -> Kind | None:
-        """None if the sample has nothing to tell by."""
-        index, targets = self._columns[name], self._wanted.targets
-        if name in self._trained:
-            return self._trained[name].kind
+    def _kind(self, index: int, cells: Sequence[str]) -> Kind | None:
+        """Return None if the cells are all missing, and nothing else tells the column's kind."""
+        if index in self._trained:
+            return self._trained[index].kind
         if index in self._places.categories:
             return "category"
-        kind = kind_of(self._sample[index], self._given)
-        if name not in targets or kind is None:
+        marks = self._marks(index)
+        present = [cell for cell in cells if not marks.marks_missing(cell)] if marks.missing else cells
+        if are_plain(present, ".") or are_plain(present, ","):
+            return "number"
+        if all(fold(cell) in NO_VALUE for cell in present):
+            return None
+        kind = guess_kind(present)
+        if index not in self._targets:
             return kind
-        if self._wanted.task == "regression" or (
-            len(targets) > 1 and is_truth(self._sample[index])
-        ):
+        if self._wanted.task == "regression" or (len(self._targets) > 1 and is_truth(cells)):
             return "number"
         return "category" if kind == "date" else kind
 
-    def _readings(
-        self, samples: dict[str, tuple[Kind | None, Any]], tentative: Collection[str] = ()
-    ) -> dict[str, Reading]:
-        used = set(self._columns.values())
-        unused = {  # these too show how the file is written
-            f"\0{index}": (kind_of(cells, self._given), cells)
-            for index, cells in enumerate(self._sample)
-            if index not in used
-        }
-        values = {n: (k, c) for n, (k, c) in (samples | unused).items() if k and k != "category"}
-        trained = {name: column.spelling for name, column in self._trained.items()}
-        separator = self._layout.separator if self._numeric is None else None
-        spellings = settle(values, trained, self._given, separator)
-        readings = {}
-        for name in [name for name in samples if name in values]:
-            spelling = spellings[name]
-            if self._columns[name] in (self._numeric or ()):
-                spelling = replace(spelling, decimal=self._given.decimal or ".")
-            self._spellings[name] = spelling
-            readings[name] = Reading(name, values[name][0], spelling, name in tentative)
-        return readings
+    def _marks(self, index: int) -> Spelling:
+        """Return the user's marks for missing cells, from now and from training."""
+        trained = self._trained[index].spelling.missing if index in self._trained else ()
+        return Spelling(missing=(*self._given.missing, *trained))
 
-    def _may_be_labels(self, name: str) -> bool:
-        """Whether a target that reads as numbers may turn out to be classes."""
-        wanted, cells = self._wanted, self._sample[self._columns[name]]
-        if list(wanted.targets) != [name] or name in self._trained or self._kind(name) != "number":
+    def _spellings(self, columns: dict[int, Any]) -> dict[int, Spelling]:
+        """Go by the sample, or by all of a column's text if the sample leaves its spelling open."""
+        texts = {}
+        for index, kind in enumerate(self._kinds):
+            if kind not in ("number", "date"):
+                continue
+            marks = self._marks(index).missing
+            sampled = list(dict.fromkeys(self._rows.sample[index]))
+            texts[index] = TextColumn.of_distinct(kind, sampled, marks)
+            if isinstance(columns.get(index), pd.Series) and texts[index].is_ambiguous:
+                texts[index] = TextColumn.of(kind, columns[index], marks)
+        trained = {index: column.spelling for index, column in self._trained.items()}
+        separator = self._layout.separator if self._workbook_floats is None else None
+        spellings = choose_spellings(texts, trained, self._given, separator)
+        for index in spellings.keys() & (self._workbook_floats or ()):
+            spellings[index] = replace(spellings[index], decimal=self._given.decimal or ".")
+        return spellings
+
+    def _numbers_or_dates(self, name: str, cells: Any, spelling: Spelling) -> Any:
+        if not isinstance(cells, pd.Series):
+            return without_marks(cells, spelling)
+        index = self._used[name]
+        if self._kinds[index] == "date":
+            return as_datetimes(self._parse("date", name, cells, spelling), spelling)
+        numbers = without_marks(self._parse("number", name, cells, spelling), spelling)
+        if self._may_be_labels(index):
+            return categories.numbers_or_labels(cells, numbers, self._wanted.task)
+        return narrowed(numbers)
+
+    def _parse(self, kind: Kind, name: str, cells: Any, spelling: Spelling) -> Host:
+        text = TextColumn.of(kind, cells, spelling.missing)
+        return text.values(spelling, lambda row: f"line {self._rows.lines[row]}, column {name!r}")
+
+    def _may_be_labels(self, index: int) -> bool:
+        """Return whether a column of numbers is the one target, and may hold classes."""
+        if self._targets != {index} or index in self._trained:
             return False
-        return wanted.task == "classification" or (not wanted.task and len(set(cells)) <= 100)
+        if self._wanted.task:
+            return self._wanted.task == "classification"
+        return len(set(self._rows.sample[index])) <= _MOST_SAMPLED_LABELS
 
-    def _stays_text(self, name: str, kind: Kind | None) -> bool:
-        """Levels are not worked out here for a model that has its own, or for the likes of ids."""
-        cells = self._sample[self._columns[name]]
-        is_free = name in self._places.inputs and self._columns[name] not in self._places.categories
-        return name in self._trained or (
-            is_free and kind == "category" and len(set(cells)) > max(50, 0.9 * len(cells))
-        )
+    def _holds_ids(self, index: int) -> bool:
+        """Return whether an input's text hardly repeats, so that levels would be wasted work."""
+        if index in self._targets or index in self._places.categories:
+            return False
+        cells = self._rows.sample[index]
+        return len(set(cells)) > max(_FEWEST_SAMPLED_IDS, 0.9 * len(cells))
 
-    def _from_text(self, name: str, cells: Any, *, is_known: bool) -> Any:
-        trained = self._trained[name].spelling.missing if name in self._trained else ()
-        marks = self._spellings[name] = Spelling(missing=(*self._given.missing, *trained))
-        if not isinstance(cells, pd.Categorical):
-            return categories.as_text(cells, marks)
-        if self._columns[name] in self._places.categories:
-            return categories.as_written(cells, marks)
-        if not is_known:
-            distinct = list(cells.categories)
-            if readings := self._readings({name: (kind_of(distinct, self._given), distinct)}):
-                reading = readings[name]
-                return reading.typed(reading.values(pd.Series(cells), self._rows.lines))
-        self._written[name] = list(cells.categories)
-        return categories.tidied(cells, marks)
-
-    def _notes(self, source: str) -> list[str]:
-        layout, line = self._layout, self._layout.header_record.line
+    def _notes(self, source: str, spellings: dict[str, Spelling]) -> list[str]:
+        layout = self._layout
         notes = [source, f"separated by {SEPARATORS.get(layout.separator, repr(layout.separator))}"]
-        if any(spelling.decimal == "," for spelling in self._spellings.values()):
+        if any(spelling.decimal == "," for spelling in spellings.values()):
             notes.append("decimal commas")
-        notes.append(f"header on line {line}" if line else "no header")
+        header_line = layout.header_record.line
+        notes.append(f"header on line {header_line}" if header_line else "no header")
         if further := [str(record.line) for record in layout.further_headers]:
             notes.append(f"more header on line {', '.join(further)}")
         notes.append(f"lines skipped: {self._rows.skipped:,}")
-        header = enumerate(layout.header)
-        if unnamed := [str(at + 1) for at, name in header if not name and any(self._sample[at])]:
+        unnamed = [
+            str(index + 1)
+            for index, name in enumerate(layout.header)
+            if not name and any(self._rows.sample[index])
+        ]
+        if unnamed:
             notes.append(f"unnamed columns left out: {', '.join(unnamed)}")
         return notes
