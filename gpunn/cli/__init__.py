@@ -24,15 +24,15 @@ for command in *_COMMANDS, bench.bench, bench.timings, bench.devices:
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", "yellow")
-    if isinstance(
-        sys.stdout, io.TextIOWrapper
-    ):  # results are data, whatever the console's encoding
+    # Results are data, so their encoding does not depend on the console's.
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="gpunn")
-    except BrokenPipeError:  # a reader such as `head` has had enough
+    except BrokenPipeError:  # A reader such as `head` has stopped reading.
+        # Python flushes standard output as it exits, and that must not fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(141)
+        sys.exit(141)  # A shell reports this for a program that SIGPIPE ended.
     except OSError as error:
         say(f"Error: {error.filename or 'output'}: {error.strerror or error}.", "red")
         sys.exit(1)

@@ -23,29 +23,52 @@ from gpunn.files import write_atomically
 
 Json = Annotated[Path | None, Option(help="Write the results as JSON.")]
 Csv = Annotated[Path | None, Option(help="Write the results as CSV.")]
-Plot = Annotated[Path | None, Option(help="Draw the results.")]
+Plot = Annotated[Path | None, Option(help="Draw the results in this image file.")]
+_WORKLOAD_NAMES = ", ".join([*WORKLOADS, *LOOPS])
 
 
 def bench(
     context: Context,
     file: Annotated[Path | None, Argument(help="Your own table; needs --target.")] = None,
     target: Annotated[list[str] | None, Option(help="The column to predict.")] = None,
-    workload: Annotated[str, Option(help=f"One of {', '.join([*WORKLOADS, *LOOPS])}.")] = "tabular",
-    sizes: Annotated[str | None, Option(help="Inputs to classes, or to 1: 54,100,7.")] = None,
-    rows: Annotated[int | None, Option(help="Rows of made-up data.")] = None,
-    recipe: Annotated[str | None, Option(help="As for train.")] = None,
-    task: Annotated[str | None, Option(help="As for train.")] = None,
-    hidden: Annotated[str | None, Option(help="As for train.")] = None,
-    batch_size: Annotated[int | None, Option(help="As for train.")] = None,
-    epochs: Annotated[int | None, Option(help="As for train.")] = None,
-    members: Annotated[int | None, Option(help="As for train.")] = None,
-    dtype: Annotated[str | None, Option(help="As for train.")] = None,
-    threads: Annotated[int | None, Option(help="As for train.")] = None,
-    device: Annotated[list[str] | None, Option(help="Only these: cpu,cuda:1,torch:cpu.")] = None,
-    engine: Annotated[list[str] | None, Option(help="Only compiled, or eager.")] = None,
-    repeats: Annotated[int, Option(help="Warm calls after the first.")] = 3,
+    workload: Annotated[
+        str, Option(help=f"A built-in job with made-up data: one of {_WORKLOAD_NAMES}.")
+    ] = "tabular",
+    sizes: Annotated[
+        str | None,
+        Option(
+            help="The widths of the input, each hidden layer and the output, such as 54,100,7. "
+            "The last is the number of classes, or 1 for regression."
+        ),
+    ] = None,
+    rows: Annotated[int | None, Option(help="How many rows of made-up data to train on.")] = None,
+    recipe: Annotated[str | None, Option(help="A set of defaults, as in `gpunn train`.")] = None,
+    task: Annotated[str | None, Option(help="classification, multilabel or regression.")] = None,
+    hidden: Annotated[str | None, Option(help="The width of each hidden layer.")] = None,
+    batch_size: Annotated[int | None, Option(help="Rows in a training step.")] = None,
+    epochs: Annotated[int | None, Option(help="Passes over the rows.")] = None,
+    members: Annotated[int | None, Option(help="How many networks to train at once.")] = None,
+    dtype: Annotated[str | None, Option(help="float32 or float64.")] = None,
+    threads: Annotated[int | None, Option(help="CPU threads.")] = None,
+    device: Annotated[
+        list[str] | None, Option(help="Time only these devices, such as cpu,cuda:1,torch:cpu.")
+    ] = None,
+    engine: Annotated[
+        list[str] | None,
+        Option(
+            help="Time only one engine: compiled, which turns the training step into machine "
+            "code, or eager, which calls NumPy or CuPy for each operation."
+        ),
+    ] = None,
+    repeats: Annotated[
+        int, Option(help="How many runs to time after the first. The results call these warm.")
+    ] = 3,
     sweep: Annotated[
-        str | None, Option(help="width=64,256; or batch_size, rows, threads or members.")
+        str | None,
+        Option(
+            help="Time each of several values of a setting, as in width=64,256. The setting may "
+            "be width, batch_size, rows, threads or members."
+        ),
     ] = None,
     machine: Annotated[str | None, Option(help="A name for this machine in the results.")] = None,
     everything: Annotated[
@@ -60,7 +83,7 @@ def bench(
     csv: Csv = None,
     plot: Plot = None,
 ) -> None:
-    """Time one training job on every device and engine; or with --all, every built-in job."""
+    """Time a training job on every device, compiled and not; or with --all, every built-in job."""
     if everything:
         _bench_everything(context, split_names(device), json)
         return
@@ -77,19 +100,17 @@ def bench(
     if bool(file) != bool(target):
         raise InputError("To time your own table, give both its file and --target.")
     _check_outputs(json, csv, plot, [file])
-    swept, _, values = (sweep or "").partition("=")
     table = read_for_training(file, split_names(target), Format()) if file else None
+    data = (table.X, as_targets(table.y)) if table else ()
     comparison = compare_devices(
-        *((table.X, as_targets(table.y)) if table else ()),
+        *data,
         workload=workload,
         sizes=flags.whole_numbers("--sizes", sizes),
         rows=rows,
         devices=split_names(device),
         engines=split_names(engine) or ("compiled", "eager"),
         repeats=repeats,
-        sweep={swept.replace("-", "_"): flags.whole_numbers("--sweep", values) or []}
-        if sweep
-        else None,
+        sweep=_swept_values(sweep) if sweep else None,
         machine=machine,
         **{name: value for name, value in options.items() if value is not None},
     )
@@ -102,6 +123,11 @@ def bench(
         raise DeviceUnavailableError(f"Could not time {failed.device}: {failed.problem}")
 
 
+def _swept_values(text: str) -> dict[str, list[int]]:
+    setting, _, values = text.partition("=")
+    return {setting.replace("-", "_"): flags.whole_numbers("--sweep", values) or []}
+
+
 def _bench_everything(context: Context, devices: list[str], json: Path | None) -> None:
     for option in context.command.params:
         is_given = context.params[option.name] not in (option.default, (), [])
@@ -111,7 +137,8 @@ def _bench_everything(context: Context, devices: list[str], json: Path | None) -
     chosen = [require(device) for device in devices or available_devices()]
     if not all(device.can_compile for device in chosen):
         raise InputError("--all times the CPU and CUDA GPUs. For PyTorch's devices, drop --all.")
-    suite, console = Suite(), Console(soft_wrap=True)
+    suite = Suite()
+    console = Console(soft_wrap=True)
     try:
         suite.run(list(map(str, chosen)), lambda line: console.print(literal(line)))
     finally:
@@ -122,7 +149,7 @@ def _bench_everything(context: Context, devices: list[str], json: Path | None) -
 
 
 def timings(
-    files: Annotated[list[Path], Argument(help="Written by bench --json, for one job.")],
+    files: Annotated[list[Path], Argument(help="Results of one job, from `bench --json`.")],
     json: Json = None,
     csv: Csv = None,
     plot: Plot = None,
@@ -140,13 +167,12 @@ def _check_outputs(json: Json, csv: Csv, plot: Plot, inputs: list[Path | None]) 
 
 def _report(comparison: Comparison, json: Json, csv: Csv, plot: Plot) -> None:
     Console().print(comparison)
-    for path, write in (
-        (json, comparison.to_json),
-        (csv, comparison.to_csv),
-        (plot, comparison.plot),
-    ):
-        if path:
-            write(path)
+    if json:
+        comparison.to_json(json)
+    if csv:
+        comparison.to_csv(csv)
+    if plot:
+        comparison.plot(plot)
 
 
 def devices() -> None:

@@ -9,18 +9,22 @@ from gpunn.model import Model
 
 def plot_curves(model: Model, title: str, path: Path) -> None:
     history = model.history
-    error = "RMSE in the network's units" if model.task == "regression" else "error rate"
-    panels = {"loss": {"loss": "training", "validation_loss": "held out"}}
+    # Each panel's label, and the keys of the history that it shows.
+    panels = {"loss": ["loss", "validation_loss"]}
     if "validation_error" in history:
-        panels[error] = {"validation_error": "held out"}
-    panels["learning rate"] = {"learning_rate": "training"}
+        error = "RMSE of the scaled target" if model.task == "regression" else "error rate"
+        panels[error] = ["validation_error"]
+    panels["learning rate"] = ["learning_rate"]
 
     figure = new_figure(4 * len(panels), 3.6)
-    figure.suptitle(printable(title), parse_math=False)  # a $ in a column's name is not maths
-    for axes, (label, curves) in zip(figure.subplots(1, len(panels)), panels.items()):
-        for name in filter(history.__contains__, curves):
-            values, colour = history[name], "C0" if curves[name] == "training" else "C1"
-            axes.plot(range(1, len(values) + 1), values, colour, label=curves[name])
+    figure.suptitle(printable(title), parse_math=False)  # A $ in a column's name is not maths.
+    for axes, (label, keys) in zip(figure.subplots(1, len(panels)), panels.items()):
+        for key in keys:
+            if key not in history:
+                continue
+            name, colour = ("held out", "C1") if "validation" in key else ("training", "C0")
+            epochs = range(1, len(history[key]) + 1)
+            axes.plot(epochs, history[key], colour, label=name)
         axes.axvline(model.best_epoch, color="grey", linestyle=":", label="epoch kept")
         axes.set(xlabel="epoch", ylabel=label)
     figure.axes[0].legend()

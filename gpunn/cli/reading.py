@@ -29,9 +29,8 @@ def read_for_training(
     task: Task | None = None,
     kept: Sequence[str] = (),
 ) -> FileTable:
-    return _with_targets(
-        _read(path, Wanted(dict.fromkeys(targets), kept=kept, task=task), given), given
-    )
+    wanted = Wanted(dict.fromkeys(targets), kept=kept, task=task)
+    return _handle_missing_targets(_read(path, wanted, given), given)
 
 
 def read_for_model(
@@ -45,52 +44,53 @@ def read_for_model(
     """Each column is read as the type, and in the spelling, that the model was trained on."""
     inputs = dict(zip(encoding.labels, encoding.columns))
     are_labels = trained.task == "classification" and trained.width == 1
-    spellings = dict(zip(trained.names or (), trained.spellings))
-    is_renamed = not set(map(fold, targets)) <= set(map(fold, trained.names or ()))
-    names = dict(zip(targets, trained.names or ())) if is_renamed else {}
-    columns = {
-        name: Column(
-            "category" if are_labels else "number",
-            spelling=spellings.get(names.get(name, name), Spelling()),
-        )
-        for name in targets
-    }
-    table = _read(path, Wanted(columns, inputs, kept, absent=trained.names or ()), given)
+    trained_names = trained.names or []
+    spellings = dict(zip(trained_names, trained.spellings))
+    # Targets under new names are matched to the model's by their order.
+    are_renamed = not set(map(fold, targets)) <= set(map(fold, trained_names))
+    old_names = dict(zip(targets, trained_names)) if are_renamed else {}
+    target_columns = {}
+    for name in targets:
+        spelling = spellings.get(old_names.get(name, name), Spelling())
+        target_columns[name] = Column("category" if are_labels else "number", spelling=spelling)
+
+    table = _read(path, Wanted(target_columns, inputs, kept, absent=trained_names), given)
     _describe_unseen(table.X, inputs)
-    y = table.y.rename(columns=names)
+    if not targets:
+        return table
+    y = table.y.rename(columns=old_names)
     if are_labels and y.shape[1] == 1 and trained.classes is not None:
         y = _as_classes(y, trained.classes)
-    return _with_targets(replace(table, y=y), given) if targets else table
+    return _handle_missing_targets(replace(table, y=y), given)
 
 
 def with_spellings(
     encoding: Encoding, targets: Targets, table: FileTable
 ) -> tuple[Encoding, Targets]:
-    """These, remembering how their training file was written."""
-    found = {name: table.spellings.get(name, Spelling()) for name in [*table.X, *table.y]}
-    columns = [
-        replace(column, spelling=found[name].otherwise(column.spelling)).with_spellings(
-            table.written.get(name, ())
-        )
-        for name, column in zip(encoding.labels, encoding.columns)
-    ]
-    spellings = [found[name] for name in table.y]
-    return replace(encoding, columns=columns), replace(targets, spellings=spellings)
+    """Return the encoding and the targets, with a record of how their training file was spelled."""
+    columns = []
+    for name, column in zip(encoding.labels, encoding.columns):
+        spelling = table.spellings.get(name, Spelling()).otherwise(column.spelling)
+        written = table.written.get(name, ())
+        columns.append(replace(column, spelling=spelling).with_spellings(written))
+    target_spellings = [table.spellings.get(name, Spelling()) for name in table.y]
+    return replace(encoding, columns=columns), replace(targets, spellings=target_spellings)
 
 
 def as_groups(table: FileTable) -> Any:
-    """The one column that was kept as text."""
+    """Return the table's one kept column, which names each row's group."""
     import pandas as pd
 
-    ((name, cells),) = table.kept.items()
+    [(name, cells)] = table.kept.items()
     groups = pd.Series(cells, table.X.index, name=name).str.strip()
-    for row in np.flatnonzero(groups.map(fold).isin(MISSING)).tolist():
-        raise InputError(f"The group at {place(table.X, row)} is missing. Give that row a group.")
+    if missing_rows := np.flatnonzero(groups.map(fold).isin(MISSING)).tolist():
+        where = place(table.X, missing_rows[0])
+        raise InputError(f"The group at {where} is missing. Give that row a group.")
     return groups
 
 
 def as_targets(y: Any) -> Any:
-    """One column as a Series, so that predictions are flat."""
+    """Return a single column as a Series, so that predictions are flat."""
     return y.iloc[:, 0] if y.shape[1] == 1 else y
 
 
@@ -111,25 +111,26 @@ def describe_columns(encoding: Encoding, targets: Targets) -> None:
 
 
 def _read(path: Path, wanted: Wanted, given: Format) -> FileTable:
-    from gpunn.cli.files.table import read_file  # not before, since pandas would delay --help
+    from gpunn.cli.files.table import read_file  # It imports pandas, which would delay --help.
 
     table = read_file(path, wanted, given)
     say(f"Read {len(table.X):,} rows from {path.name} ({'; '.join(table.notes)})")
     return table
 
 
-def _with_targets(table: FileTable, given: Format) -> FileTable:
-    """Only rows that have all their targets, unless there are several columns of them."""
+def _handle_missing_targets(table: FileTable, given: Format) -> FileTable:
+    """Drop rows with a missing target if the user asked. Otherwise, only one of several may be."""
     gaps = table.y.isna().to_numpy()
     if not gaps.any():
         return table
     if gaps.shape[1] > 1 and not given.drops_missing_targets:
-        say(f"  missing targets, which count nowhere: {np.count_nonzero(gaps):,} of {gaps.size:,}")
+        say(f"  missing targets, which are ignored: {np.count_nonzero(gaps):,} of {gaps.size:,}")
         return table
     if not given.drops_missing_targets:
+        row, column = np.argwhere(gaps)[0].tolist()
         raise InputError(
-            f"The target at {place(table.y, *np.argwhere(gaps)[0].tolist())} is missing. Give that "
-            "row a target, or pass --drop-missing-targets."
+            f"The target at {place(table.y, row, column)} is missing. Give that row a target, or "
+            "pass --drop-missing-targets."
         )
     has_targets = ~gaps.any(axis=1)
     if not has_targets.any():
@@ -141,12 +142,17 @@ def _with_targets(table: FileTable, given: Format) -> FileTable:
 
 def _describe_unseen(X: Any, inputs: dict[str, Column]) -> None:
     for name, column in inputs.items():
-        if column.levels:
-            counts = X[name][column.codes(X[name]) < 0].value_counts()
-            counts = counts[[n > 0 and fold(str(v)) not in MISSING for v, n in counts.items()]]
-            if len(counts):
-                values = listed(counts.index.tolist(), 5)
-                say(f"  {name!r} has rare or unseen values in {counts.sum():,} rows: {values}")
+        if not column.levels:
+            continue
+        counts = X[name][column.codes(X[name]) < 0].value_counts()
+        unseen = {
+            value: count
+            for value, count in counts.items()
+            if count and fold(str(value)) not in MISSING
+        }
+        if unseen:
+            rows = sum(unseen.values())
+            say(f"  {name!r} has rare or unseen values in {rows:,} rows: {listed(list(unseen), 5)}")
 
 
 def _as_classes(y: Any, classes: Any) -> Any:

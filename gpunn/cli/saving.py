@@ -10,7 +10,7 @@ from gpunn.model import Model
 
 
 def save(model: Model, output: Path | None, source: Path, what: str = "the model") -> bool:
-    """Whether it went to `output`. If not, it goes to a new file named after `source`."""
+    """Return whether the model went to `output`. If not, try a new file named after `source`."""
     if output:
         try:
             model.save(output)
@@ -22,7 +22,8 @@ def save(model: Model, output: Path | None, source: Path, what: str = "the model
     for folder in Path(), Path(tempfile.gettempdir()):
         names = (folder / f"{source.stem}-rescued-{n}.safetensors" for n in itertools.count(1))
         with contextlib.suppress(OSError):
-            model.save(path := next(name for name in names if not name.exists()))
+            path = next(name for name in names if not name.exists())
+            model.save(path)
             say(f"Saved {what} to {path}")
             return False
     say(f"Error: Cannot save {what} in this folder or the temporary one either.", "red")

@@ -22,5 +22,11 @@ def say(message: str, style: str = "") -> None:
 
 def as_flags(message: str) -> str:
     """Respell the library's advice, such as task="regression", for the command line."""
-    message = _KEYWORD.sub(lambda m: f"--{m[1]} {m[2] or m[3] or ''}".rstrip(), message)
+    message = _KEYWORD.sub(_keyword_as_flag, message)
     return _OPTION.sub(lambda match: "--" + match[1].replace("_", "-"), message)
+
+
+def _keyword_as_flag(match: re.Match[str]) -> str:
+    keyword, word, zero = match.groups()
+    value = word or zero
+    return f"--{keyword} {value}" if value else f"--{keyword}"

@@ -3,7 +3,7 @@
 import csv
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import typer
@@ -20,11 +20,19 @@ from gpunn.escaping import as_cell, printable
 from gpunn.figures import image_format
 from gpunn.model import Model, load
 
-_CHUNK_ROWS = 10_000
-_BAR_WIDTH = 30
+_CHUNK_ROWS = 10_000  # are turned into text at a time
+_BAR_WIDTH = 30  # characters, for the most important column
 _Target = Annotated[
-    list[str] | None, typer.Option(help="The column of true answers, if it has a new name.")
+    list[str] | None,
+    typer.Option(help="The column of true answers, if its name is not the one in training."),
 ]
+
+
+class _Block(NamedTuple):
+    """Some neighbouring columns of the output."""
+
+    names: list[Any]
+    values: Host  # (rows, names)
 
 
 def predict(
@@ -32,14 +40,18 @@ def predict(
     model_file: flags.ModelFile,
     file: flags.File,
     probabilities: Annotated[
-        bool, typer.Option("--probabilities", help="After the label, a column for each class.")
+        bool, typer.Option("--probabilities", help="Add a column for each class's probability.")
     ] = False,
     interval: Annotated[
         float | None,
-        typer.Option(help="Add the ends of an interval with this coverage, such as 0.9."),
+        typer.Option(
+            help="Add the ends of an interval that should hold this share of true values, "
+            "such as 0.9."
+        ),
     ] = None,
     keep: Annotated[
-        list[str] | None, typer.Option(metavar="COLUMN", help="Pass it through, such as an id.")
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy this column, such as an id, to the output."),
     ] = None,
     device: flags.Device = "cpu",
     fallback: flags.Fallback = False,
@@ -67,18 +79,15 @@ def predict(
         flags.file_format(context.params),
         kept=split_names(keep),
     )
-    blocks = [([name], np.array(cells, object)[:, None]) for name, cells in table.kept.items()]
+    blocks = [
+        _Block([name], np.array(cells, object)[:, None]) for name, cells in table.kept.items()
+    ]
     blocks += _predictions(model, table.X, probabilities)
     if interval is not None:
         for end, values in zip(("low", "high"), model.predict_interval(table.X, interval)):
             names = [f"{name} {end}" for name in _target_names(model)]
-            blocks.append((names, values.reshape(len(values), -1)))
-
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(_as_text(name) for names, _ in blocks for name in names)
-    for start in range(0, len(table.X), _CHUNK_ROWS):
-        cells = [_cells(values[start : start + _CHUNK_ROWS]) for _, values in blocks]
-        writer.writerows(np.hstack(cells).tolist())
+            blocks.append(_Block(names, values.reshape(len(values), -1)))
+    _write_csv(blocks, len(table.X))
 
 
 def evaluate(
@@ -109,7 +118,8 @@ def explain(
     model_file: flags.ModelFile,
     file: flags.File,
     plot: Annotated[
-        Path | None, typer.Option(help="Where to draw the prediction along the leading columns.")
+        Path | None,
+        typer.Option(help="An image file for how the prediction changes with the top columns."),
     ] = None,
     target: _Target = None,
     device: flags.Device = "cpu",
@@ -124,7 +134,10 @@ def explain(
     missing: flags.Missing = None,
     drop_missing_targets: flags.DropMissingTargets = False,
 ) -> None:
-    """Rank the columns of a table with answers, by the rise in loss when each is shuffled."""
+    """Rank a table's columns by how much worse the model does when each is shuffled.
+
+    The table must have the true answers.
+    """
     flags.check_outputs([plot], [model_file, file])
     if plot:
         image_format(plot)
@@ -137,14 +150,16 @@ def explain(
         print(f"{rise:12.4g}  {bar:{_BAR_WIDTH}}  {printable(name)}")
     if plot:
         plot_effects(model, table.X, rises, _output_names(model), plot)
-        say(f"Drew the leading columns in {plot}")
+        say(f"Drew the effects of the top columns in {plot}")
 
 
 def export(
     model_file: flags.ModelFile,
-    output: Annotated[Path, typer.Argument(help="Such as model.onnx.", show_default=False)],
+    output: Annotated[
+        Path, typer.Argument(help="The file to write, such as model.onnx.", show_default=False)
+    ],
 ) -> None:
-    """Write a model as one ONNX graph, from raw columns to the prediction."""
+    """Write a model as an ONNX file, which takes a table's columns and gives the prediction."""
     flags.check_outputs([output], [model_file])
     load(model_file).to_onnx(output)
     say(f"Wrote {output}")
@@ -165,28 +180,35 @@ def _target_names(model: Model) -> list[str]:
 
 
 def _output_names(model: Model) -> list[str]:
-    """For each column of `predict`."""
-    names, levels = _target_names(model), model.fitted.targets.quantiles
-    return [f"{name} {level:g}" for name in names for level in levels] or names
+    """Return a name for each column that `Model.predict` gives."""
+    names = _target_names(model)
+    quantiles = model.fitted.targets.quantiles
+    if not quantiles:
+        return names
+    return [f"{name} {quantile:g}" for name in names for quantile in quantiles]
 
 
-def _predictions(model: Model, X: Any, probabilities: bool) -> list[tuple[list[Any], Host]]:
-    """Blocks of columns, each with their names."""
-    targets, names = model.fitted.targets, _output_names(model)
+def _predictions(model: Model, X: Any, probabilities: bool) -> list[_Block]:
     if not probabilities or model.classes is None:
-        return [(names, model.predict(X).reshape(len(X), -1))]
-    shares, classes = model.predict_proba(X), model.classes.tolist()
+        return [_Block(_output_names(model), model.predict(X).reshape(len(X), -1))]
+    targets = model.fitted.targets
+    classes = model.classes.tolist()
+    shares = model.predict_proba(X)
     if model.task == "multilabel":
-        labels = (
-            [f"predicted {name}" for name in classes],
-            targets.decode(shares).reshape(len(X), -1),
-        )
+        names = [f"predicted {name}" for name in classes]
+        labels = targets.decode(shares).reshape(len(X), -1)
     else:
-        labels = (
-            names if targets.width == 1 else ["prediction"],
-            model.classes[shares.argmax(axis=1), None],
-        )
-    return [labels, (classes, shares)]
+        names = _output_names(model) if targets.width == 1 else ["prediction"]
+        labels = model.classes[shares.argmax(axis=1), None]
+    return [_Block(names, labels), _Block(classes, shares)]
+
+
+def _write_csv(blocks: list[_Block], rows: int) -> None:
+    writer = csv.writer(sys.stdout, lineterminator="\n")
+    writer.writerow(_as_text(name) for block in blocks for name in block.names)
+    for start in range(0, rows, _CHUNK_ROWS):
+        cells = [_cells(block.values[start : start + _CHUNK_ROWS]) for block in blocks]
+        writer.writerows(np.hstack(cells).tolist())
 
 
 def _cells(values: Host) -> Host:
@@ -196,7 +218,7 @@ def _cells(values: Host) -> Host:
 
 
 def _as_text(label: Any) -> str:
-    """A cell that no spreadsheet takes for a formula, and no terminal for a command."""
+    """Return text that no spreadsheet takes for a formula, and no terminal for a command."""
     text = str(label)
     if not isinstance(label, str):
         return text

@@ -18,74 +18,80 @@ from gpunn.tables.anonymity import LEAST_COUNT
 from gpunn.tables.spelling import Kind, Place, Spelling, fold
 from gpunn.tables.text import TextColumn, guess_kind
 
-_GUESS_ROWS, _FIRST_ROWS = 5000, 20
-_YEAR = 365.2425 * 86_400
+_GUESS_ROWS = 5000  # About this many cells decide what a column holds.
+_FIRST_ROWS = 20  # are searched for a known level before the whole column is
+_SECONDS_PER_YEAR = 365.2425 * 86_400
 
 
 @dataclass(frozen=True)
 class Column:
+    """What training learned about a column. All but `kind` and `spelling` concern categories."""
+
     kind: Kind
-    levels: list[str] = field(default_factory=list)
+    levels: list[str] = field(default_factory=list)  # their names, or the hashes of those
     spelling: Spelling = field(default_factory=Spelling)
-    is_declared: bool = False  # it was a categorical in training
-    loose_hashes: list[str] | None = None  # if `levels` are hashes: those of their loose forms
+    is_declared: bool = False  # whether it had pandas' category dtype in training
+    loose_hashes: list[str] | None = None  # hashes of `loosely(name)`; None if names are stored
     one_hot: int | None = None  # how many levels, from the first, have an input each; None for all
-    first_two_share: bool | None = None  # one input; None if they do when there are only two
-    spellings: dict[str, int] = field(default_factory=dict)  # the codes of other names in training
+    first_two_share: bool | None = None  # `is_pair`, if the number of levels does not decide it
+    spellings: dict[str, int] = field(default_factory=dict)  # codes of the levels' other spellings
 
     @classmethod
     def fit(cls, series: Any, place: Place) -> "Column":
         """Learn from a pandas Series of training rows."""
         kind = _kind(series)
         if kind == "category":
-            is_declared = series.dtype.name == "category"
-            column = cls(kind, is_declared=is_declared)
+            column = cls(kind, is_declared=series.dtype.name == "category")
             return column.with_levels(count_names(series))
-        series = _typed(series)
-        spelling = Spelling(zoned=_is_zoned(series) if series.dtype.kind == "M" else None)
+        series = _with_inferred_dtype(series)
         if _is_text(series):
             spelling = TextColumn.of(kind, series).spelling()
+        else:
+            spelling = Spelling(zoned=_is_zoned(series) if series.dtype.kind == "M" else None)
         if kind == "date" and spelling.first_year is None:
+            # Two-digit years that come later will stand for the century around these dates.
             seconds = cls(kind, spelling=spelling).numbers(series, place)
-            middle = 1970 + (np.nanmin(seconds) + np.nanmax(seconds)) / 2 / _YEAR
+            middle = 1970 + (np.nanmin(seconds) + np.nanmax(seconds)) / 2 / _SECONDS_PER_YEAR
             spelling = replace(spelling, first_year=int(middle) - 50)
         return cls(kind, spelling=spelling)
 
     def with_levels(self, written: Counter[str], *, keeps_rare: bool = False) -> "Column":
-        """`written` counts each name as it was written."""
+        """Choose the levels afresh. `written` counts each name as it was written."""
         counts = self._tidied(written)
-        names = levels.commonest(counts, LEAST_COUNT)
+        repeated = levels.commonest(counts, LEAST_COUNT)
+        are_mostly_rare = 2 * sum(counts[name] for name in repeated) < counts.total()
         column = replace(self, loose_hashes=None, one_hot=None, spellings={})
+        # Hashed levels are sorted by hash, since the order of the names would reveal something.
         if not levels.are_few(counts):
-            # Sorted by hash, since the order of the names would say something of them.
-            common, rare = names[: levels.FEW_LEVELS], names[levels.FEW_LEVELS :]
-            names = [name for part in (common, rare) for name in sorted(part, key=_loose_hash)]
-            column = replace(column, levels=names, one_hot=len(common)).hashed()
-        elif 2 * sum(counts[name] for name in names) < counts.total() and not keeps_rare:
-            # A tiny table has only rare levels. It needs them, but their names stay hidden.
+            common = sorted(repeated[: levels.FEW_LEVELS], key=_loose_hash)
+            others = sorted(repeated[levels.FEW_LEVELS :], key=_loose_hash)
+            column = replace(column, levels=common + others, one_hot=len(common)).hashed()
+        elif are_mostly_rare and not keeps_rare:
+            # A tiny table needs its rare levels, but their names stay hidden.
             column = replace(column, levels=sorted(counts, key=_loose_hash)).hashed()
         else:
-            names = sorted(counts if keeps_rare else names, key=lambda name: (fold(name), name))
+            names = sorted(counts if keeps_rare else repeated, key=lambda name: (fold(name), name))
             column = replace(column, levels=names)
         return column.with_spellings(written)
 
     def with_new_levels(self, written: Counter[str]) -> "Column":
-        """The old levels keep their codes and their inputs."""
-        counts = self._tidied(written)
-        names = levels.commonest(counts, LEAST_COUNT)
-        names = [name for name in names if self.code(name, self.is_declared) < 0]
+        """Add levels for the names that are new. The old levels keep their codes and inputs."""
+        repeated = levels.commonest(self._tidied(written), LEAST_COUNT)
+        names = [name for name in repeated if self.code(name, self.is_declared) < 0]
         names = names[: levels.MAX_LEVELS - len(self.levels)]
         if not names:
             return self.with_spellings(written)
-        count, had_inputs = len(self.levels) + len(names), self.one_hot or len(self.levels)
-        old, new = self, replace(self, levels=names, loose_hashes=None, spellings={})
-        if self.loose_hashes is not None or count > levels.FEW_LEVELS:
-            old, new = (self.hashed() if self.loose_hashes is None else self), new.hashed()
+        count = len(self.levels) + len(names)
+        column = self
+        if column.loose_hashes is None and count > levels.FEW_LEVELS:
+            column = column.hashed()
+        if column.loose_hashes is not None:
+            column = replace(column, loose_hashes=[*column.loose_hashes, *map(_loose_hash, names)])
+        old_one_hot = self.one_hot or len(self.levels)
         return replace(
-            old,
-            levels=old.levels + new.levels,
-            loose_hashes=new.loose_hashes and (old.loose_hashes or []) + new.loose_hashes,
-            one_hot=max(had_inputs, min(count, levels.FEW_LEVELS)),
+            column,
+            levels=[*column.levels, *map(column._key, names)],
+            one_hot=max(old_one_hot, min(count, levels.FEW_LEVELS)),
             first_two_share=self.is_pair,
         ).with_spellings(written)
 
@@ -100,10 +106,11 @@ class Column:
         return written if self.is_declared else levels.tidied(written)
 
     def _key(self, name: str) -> str:
+        """Return a name in the form that levels are stored in."""
         return name if self.loose_hashes is None else levels.digest(name)
 
     def hashed(self) -> "Column":
-        """The same column, with no level's name in it."""
+        """Return the same column, with a hash in place of each level's name."""
         loose = list(map(_loose_hash, self.levels))
         names = list(map(levels.digest, self.levels))
         spellings = {levels.digest(name): code for name, code in self.spellings.items()}
@@ -111,28 +118,29 @@ class Column:
 
     @property
     def is_pair(self) -> bool:
-        """Whether its first two levels share one input, as -1 and +1."""
+        """Whether the first two levels share one input, as -1 and +1."""
         return len(self.levels) == 2 if self.first_two_share is None else self.first_two_share
 
     @property
     def width(self) -> int:
         """How many inputs a category becomes."""
-        return (self.one_hot or len(self.levels)) - self.is_pair
+        one_hot = self.one_hot or len(self.levels)
+        return one_hot - 1 if self.is_pair else one_hot
 
     @property
     def is_unused(self) -> bool:
         return self.kind == "category" and not self.levels
 
     def takes_as_given(self, dtype: Any) -> bool:
-        """Whether `numbers` would only cast cells of this dtype."""
+        """Return whether `numbers` would only cast cells of this dtype."""
         is_plain = isinstance(dtype, np.dtype) and dtype.kind in "biuf"
         return is_plain and self.kind == "number" and not self.spelling.missing
 
     def numbers(self, series: Any, place: Place) -> Host:
-        """A number or date column as float64, dates in seconds, with NaN for what is missing."""
-        series = _typed(series)
+        """Convert a number or date column to float64, with dates in seconds and NaN if missing."""
+        series = _with_inferred_dtype(series)
         if _is_text(series):
-            return self._read(_hashable(series), place)
+            return self._read_text(_hashable(series), place)
         holds = "date" if series.dtype.kind == "M" else "number"
         if holds != self.kind and series.notna().any():
             raise InputError(
@@ -148,52 +156,54 @@ class Column:
             series = series.dt.total_seconds()
         return without_marks(series.to_numpy(np.float64, na_value=np.nan), self.spelling)
 
-    def _read(self, series: Any, place: Place) -> Host:
-        """A float among text is already a number, whatever decimal mark the text has."""
-        has_floats = self.kind == "number" and series.dtype == object
-        is_float = np.array([isinstance(cell, float) for cell in series] if has_floats else False)
+    def _read_text(self, series: Any, place: Place) -> Host:
+        # A float among text is already a number, whatever decimal mark the text has.
+        is_float = np.zeros(len(series), bool)
+        if self.kind == "number" and series.dtype == object:
+            is_float[:] = [isinstance(cell, float) for cell in series]
         cells = series.mask(is_float) if is_float.any() else series
         text = TextColumn.of(self.kind, cells, self.spelling.missing)
-        values = text.values(text.spelling(self.spelling.otherwise(Spelling("."))), place)
+        known = self.spelling.otherwise(Spelling("."))
+        values = text.values(text.spelling(known), place)
         if is_float.any():
             values[is_float] = without_marks(series[is_float].to_numpy(float), self.spelling)
         return values
 
     def converted(self, series: Any, place: Place) -> Any:
-        """A number or date column as floats or datetimes."""
+        """Convert a number column to floats, or a date column to datetimes."""
         values = self.numbers(series, place)
         return as_datetimes(values, self.spelling) if self.kind == "date" else values
 
     def codes(self, series: Any) -> Host:
-        """Each cell's place among the levels, or -1 if it is missing or unseen."""
+        """Return each cell's index among the levels, or -1 if it is missing or unseen."""
         codes, values = _hashable(series).factorize()
-        if (
-            self.levels
-            and values.dtype.kind == "f"
-            and (abs(values) > numerals.LARGEST_EXACT).any()
-        ):
+        has_lost_digits = values.dtype.kind == "f" and (abs(values) > numerals.LARGEST_EXACT).any()
+        if self.levels and has_lost_digits:
             raise InputError(
                 f"Column {series.name!r} holds long ids as floats, which have lost their last "
                 "digits. Pass them as integers or text; one row, as a frame or a dict."
             )
         is_exact = self.is_exact_for(series.dtype)
         known = [self.code(name, is_exact) for name in levels.names_of(values)]
-        result: Host = np.array([*known, -1])[codes]
+        result: Host = np.array([*known, -1])[codes]  # A missing cell's -1 picks the last.
         return result
 
     def knows_any(self, series: Any) -> bool:
-        """Whether some cell is one of the levels. The first nearly always is."""
+        """Return whether some cell is a level. The first nearly always is, so search from there."""
         first = series.array[0]
         if isinstance(first, str) and self.code(first, self.is_exact_for(series.dtype)) >= 0:
             return True
         return any((self.codes(part) >= 0).any() for part in (series.iloc[:_FIRST_ROWS], series))
 
     def is_exact_for(self, dtype: Any) -> bool:
-        """Whether cells of this dtype, or of None, must be spelled just as a level is."""
+        """Return whether cells of this dtype, which may be None, must match levels exactly."""
         return self.is_declared and dtype is not None and dtype.name == "category"
 
     def code(self, name: str, is_exact: bool) -> int:
-        """Unless `is_exact`, case and spacing may differ. A date matches however it is written."""
+        """Return a name's index among the levels, or -1.
+
+        Unless `is_exact`, case and spacing may differ. A date matches however it is written.
+        """
         for written in (name,) if is_exact else (name, name.strip()):
             if (code := self.exact_codes.get(self._key(written), -1)) >= 0:
                 return code
@@ -207,6 +217,7 @@ class Column:
 
     @cached_property
     def loose_codes(self) -> dict[str, int]:
+        """The codes by loose form, without any form that two levels share."""
         keys = self.loose_hashes or list(map(levels.loosely, self.levels))
         counts = Counter(keys)
         return {key: code for code, key in enumerate(keys) if counts[key] == 1}
@@ -224,7 +235,7 @@ def as_datetimes(seconds: Host, spelling: Spelling) -> Any:
 
 
 def numeric_marks(spelling: Spelling) -> list[float]:
-    """The numbers, such as -999, that the user named as marks for missing."""
+    """Return the numbers, such as -999, that the user named as marks for missing."""
     marks = []
     for mark in spelling.missing:
         with contextlib.suppress(ValueError):
@@ -249,10 +260,10 @@ def _kind(series: Any) -> Kind:
     present = series.dropna()
     present = present.iloc[:: max(1, len(present) // _GUESS_ROWS)]
     if not len(present):
-        return "category"  # with no levels, so whatever it holds later is ignored
+        return "category"  # It gets no levels, so whatever it holds later is ignored.
     if series.dtype.kind in "bfmM":
         return "date" if series.dtype.kind == "M" else "number"
-    if series.dtype.kind in "iu":
+    if series.dtype.kind in "iu":  # Only integers this large can be long ids.
         present = present[abs(present) > numerals.LARGEST_EXACT]
     cells = _hashable(present).tolist()
     if all(isinstance(cell, Integral) for cell in cells):
@@ -261,13 +272,14 @@ def _kind(series: Any) -> Kind:
         return "date"
     if all(isinstance(cell, Number | np.bool_ | datetime.timedelta) for cell in cells):
         return "number"
-    texts = list(map(str, cells))
-    kind = guess_kind(texts)
-    return kind if kind == "category" or TextColumn.of(kind, present).cells else "category"
+    kind = guess_kind(list(map(str, cells)))
+    if kind != "category" and not TextColumn.of(kind, present).cells:  # All are NA or its like.
+        return "category"
+    return kind
 
 
-def _typed(series: Any) -> Any:
-    """Objects as the one dtype that they all have, if there is one."""
+def _with_inferred_dtype(series: Any) -> Any:
+    """Convert objects to the dtype that they all have, if there is one."""
     return series.astype(object).infer_objects() if series.dtype.kind == "O" else series
 
 
@@ -280,11 +292,13 @@ def _is_zoned(series: Any) -> bool:
 
 
 def _hashable(series: Any) -> Any:
-    """`series`, unless its cells are lists or the like."""
-    for cell in series if series.dtype == object else ():
-        if not isinstance(cell, str) and (
-            isinstance(cell, tuple) or not isinstance(cell, Hashable)
-        ):
+    """Return `series`, after refusing any cell that is a list or the like."""
+    if series.dtype != object:
+        return series
+    for cell in series:
+        if isinstance(cell, str):
+            continue
+        if isinstance(cell, tuple) or not isinstance(cell, Hashable):
             raise InputError(
                 f"Column {series.name!r} holds a {type(cell).__name__} in a cell. Spread it over "
                 "several columns, or drop it."

@@ -15,12 +15,12 @@ from gpunn.tables.numerals import LARGEST_EXACT
 from gpunn.tables.spelling import fold
 
 Table: TypeAlias = Any
-MAX_ROWS = 2**31 - 1  # row numbers are int32
-LINES = "line of the file"  # names the index of a frame that was read from a file
+MAX_ROWS = 2**31 - 1  # Row numbers are int32.
+LINES = "line of the file"  # the name of the index of a frame that was read from a file
 
 
 def as_table(data: Any, name: str = "X") -> Table:
-    """`data` with a row per example. Nothing is copied that need not be, and nothing changed."""
+    """Return `data` as a table with a row per example. It is copied only if it must be."""
     table = as_array_or_frame(data, name)
     if table.ndim != 2:
         advice = {
@@ -41,9 +41,12 @@ def as_table(data: Any, name: str = "X") -> Table:
 def as_array_or_frame(data: Any, name: str) -> Any:
     if type(data) is not np.ndarray or data.dtype.names:
         try:
-            if (frame := None if is_sparse(data) else as_frame(data)) is not None:
+            if is_sparse(data):
+                data = data.tocsr()
+            elif (frame := as_frame(data)) is not None:
                 return frame
-            data = data.tocsr() if is_sparse(data) else _converted_array(data, name)
+            else:
+                data = _converted_array(data, name)
         except InputError:
             raise
         except (TypeError, ValueError, RuntimeError, BufferError) as error:
@@ -56,18 +59,23 @@ def as_array_or_frame(data: Any, name: str) -> Any:
 
 
 def as_rows(data: Any, names: list[str] | None, width: int) -> Any:
-    """One row that names its cells, such as a dict or a Series, as a list of that row."""
-    if is_instance(data, "pandas", "Series"):  # which may be a column instead
-        is_row = width > 1 or bool(names and names[0] in data.index and data.name != names[0])
-        if is_row and list(data.index) == list(range(width)):
-            return [data.tolist()]
-        return [data] if is_row else data
+    """Wrap a single row that names its cells, such as a dict or a Series, in a list.
+
+    `names` and `width` describe the columns that the model takes.
+    """
+    if is_instance(data, "pandas", "Series"):
+        # For a model of one input, a Series is a column unless its index names that input.
+        names_the_input = bool(names and names[0] in data.index and data.name != names[0])
+        if width <= 1 and not names_the_input:
+            return data
+        is_numbered = list(data.index) == list(range(width))
+        return [data.tolist() if is_numbered else data]
     record = None if isinstance(data, np.ndarray | list) else as_record(data)
     if not record:
         return data
-    own = set(map(fold, names or ()))
-    is_row = all(np.ndim(v) == 0 for k, v in record.items() if not own or fold(str(k)) in own)
-    return [record] if is_row else data
+    wanted = set(map(fold, names or ()))
+    cells = (cell for key, cell in record.items() if not wanted or fold(str(key)) in wanted)
+    return [record] if all(np.ndim(cell) == 0 for cell in cells) else data
 
 
 def check_row_order(X: Any, other: Any, name: str) -> None:
@@ -85,7 +93,7 @@ def check_row_order(X: Any, other: Any, name: str) -> None:
 
 
 def place(table: Table, row: int, column: int | None = None) -> str:
-    """A cell's place for a message: an array's rows count from 0, and a file's lines from 1."""
+    """Say where a cell is: an array's rows count from 0, and a file's lines from 1."""
     from_file = is_frame(table) and table.index.name == LINES
     where = f"line {table.index[row]}" if from_file else f"row {row}"
     if column is None:
@@ -95,7 +103,7 @@ def place(table: Table, row: int, column: int | None = None) -> str:
 
 
 def take_rows(table: Table, rows: Host | slice) -> Table:
-    """Some rows, as a frame or a dense array."""
+    """Return some rows, as a frame or a dense array."""
     if is_frame(table):
         return table.iloc[rows]
     if is_sparse(table):
@@ -104,18 +112,20 @@ def take_rows(table: Table, rows: Host | slice) -> Table:
 
 
 def is_float64(table: Table) -> bool:
-    """In any of its columns."""
+    """Return whether any column has floats of 64 bits or more."""
     dtypes = table.dtypes if is_frame(table) else [table.dtype]
     return any(dtype.kind == "f" and dtype.itemsize >= 8 for dtype in dtypes)
 
 
 def is_mapped(table: Table) -> bool:
+    """Return whether the table is a view of a memory-mapped file."""
     while isinstance(table, np.ndarray):
         table = table.base
     return isinstance(table.obj if isinstance(table, memoryview) else table, mmap.mmap)
 
 
 def _index(data: Any) -> Any:
+    """Return the pandas index of a frame, a Series or a dict's first column, if it has one."""
     data = next(iter(data.values()), None) if type(data) is dict else data
     return data.index if is_instance(data, "pandas", "DataFrame", "Series") else None
 
@@ -130,7 +140,7 @@ def _converted_array(data: Any, name: str) -> Any:
         return data
     try:
         # NumPy would turn a list's numbers into text, and give each cell the room of the longest.
-        if isinstance(data, list | tuple) and (cells := _with_text(data)) is not None:
+        if isinstance(data, list | tuple) and (cells := _objects_if_any_text(data)) is not None:
             return cells
         array = np.asarray(data)
     except ValueError as error:
@@ -141,8 +151,8 @@ def _converted_array(data: Any, name: str) -> Any:
     return np.array(data, dtype=object) if has_long_ids else array
 
 
-def _with_text(rows: list[Any] | tuple[Any, ...]) -> Host | None:
-    """Its cells as objects, if any of them is text."""
+def _objects_if_any_text(rows: list[Any] | tuple[Any, ...]) -> Host | None:
+    """Return the rows as an array of objects if any cell is text, and None otherwise."""
     if all(isinstance(row, np.ndarray) and row.dtype.kind in "biuf" for row in rows):
         return None
     cells = np.array(rows, dtype=object)

@@ -1,4 +1,4 @@
-"""A user's `y`, checked."""
+"""Checking a user's `y`, before it is encoded."""
 
 from dataclasses import dataclass
 from decimal import Decimal
@@ -14,28 +14,28 @@ from gpunn.tables.frames import column_labels, is_frame
 from gpunn.tables.intake import as_array_or_frame, check_row_order, place
 from gpunn.tables.names import column_names
 
+# NumPy's text dtype gives every row the room of the longest, so longer labels stay objects.
 _LONG_LABEL = 64  # characters
+_MISSING = "is missing. Give that row a target, or drop it."
 
 
 @dataclass(frozen=True)
 class RawTargets:
-    """Targets in the user's own terms, with no infinite cell. Only numbers in one of several
-    columns may be missing, as NaN.
+    """Targets as the user gave them, with no infinite cell.
+
+    Only numbers may be missing, as NaN, and only if there are several columns.
     """
 
     values: Host  # (rows, columns) of numbers, booleans or text
-    is_flat: bool  # given as 1-D
+    is_flat: bool  # whether `y` had one dimension
     is_categorical: bool
-    source: Any  # as given, to name places by
+    source: Any  # `y` as an array or a frame, which messages name cells by
 
     @classmethod
     def of(cls, y: Any, X: Any, rows: int, name: str = "y") -> "RawTargets":
         check_row_order(X, y, name)
         source = as_array_or_frame(y, name)
-        is_flat = source.ndim == 1 or (is_frame(source) and len(getattr(y, "shape", ())) == 1)
-        is_flat = (is_flat or is_instance(y, "pyarrow", "Array", "ChunkedArray")) and (
-            source.shape[1:] in ((), (1,))
-        )
+        is_flat = _is_flat(y, source)
         is_categorical = False
         if is_frame(source):
             is_categorical = any(dtype.name == "category" for dtype in source.dtypes)
@@ -53,7 +53,7 @@ class RawTargets:
 
     @property
     def names(self) -> list[str] | None:
-        """A lone column that pandas numbered has no name to go by."""
+        """The columns' labels. A single column that pandas numbered 0 counts as unnamed."""
         is_single = self.values.shape[1] == 1
         return column_names(self.source) if is_single else column_labels(self.source)
 
@@ -63,6 +63,7 @@ class RawTargets:
 
     @property
     def gaps(self) -> Host:
+        """Whether each cell is NaN."""
         return np.asarray(self.values != self.values)
 
     def refuse(self, bad: Host, reason: str) -> None:
@@ -75,59 +76,77 @@ class RawTargets:
             )
 
 
+def _is_flat(y: Any, source: Any) -> bool:
+    """`source` is `y` after conversion, which turns a Series or the like into a frame."""
+    if source.ndim == 1:
+        return True
+    was_series = is_frame(source) and len(getattr(y, "shape", ())) == 1
+    was_arrow_array = is_instance(y, "pyarrow", "Array", "ChunkedArray")
+    return bool((was_series or was_arrow_array) and source.shape[1:] == (1,))
+
+
 def _place(source: Any, row: int, column: int) -> str:
-    is_plain = source.ndim == 1 or (source.shape[1] == 1 and not column_names(source))
-    return place(source, row, None if is_plain else column)
+    is_unnamed = source.ndim == 1 or (source.shape[1] == 1 and not column_names(source))
+    return place(source, row, None if is_unnamed else column)
 
 
-def _plain(cell: Any) -> Any:
-    """Money as a float, and the intervals of pandas.cut as text."""
-    if isinstance(cell, Decimal):
-        return float(cell)
-    return str(cell) if is_instance(cell, "pandas", "Interval") else cell
+def _refuse(bad: Host, source: Any, name: str, reason: str) -> None:
+    if bad.any():
+        row, column = np.argwhere(bad)[0].tolist()
+        raise InputError(f"{name} at {_place(source, row, column)} {reason}")
 
 
 def _checked(values: Host, source: Any, name: str) -> Host:
-    def refuse(bad: Host, reason: str) -> None:
-        if bad.any():
-            row, column = np.argwhere(bad)[0].tolist()
-            raise InputError(f"{name} at {_place(source, row, column)} {reason}")
-
-    missing = "is missing. Give that row a target, or drop it."
     if values.dtype.kind in "OT":
-        import pandas as pd
-
-        values = values.astype(object)
-        gaps = pd.isna(values)
-        if values.shape[1] == 1 or any(isinstance(cell, str) for cell in values.flat):
-            refuse(gaps, missing)
-        values[gaps] = np.nan
-        values = np.frompyfunc(_plain, 1, 1)(values)
-        is_text = np.frompyfunc(lambda cell: isinstance(cell, str), 1, 1)(values).astype(bool)
-        if is_text.any():
-            refuse(~is_text, "is not text, unlike other targets. Give them all one type.")
-            # NumPy's own text gives every row the room of the longest.
-            return np.asarray(values, object if max(map(len, values.flat)) > _LONG_LABEL else str)
-        if not all(isinstance(cell, Real | np.bool_) for cell in values.flat):
-            raise InputError(f"{name} must hold numbers, booleans or text. Convert it to one.")
-        values = _with_one_dtype(values)
+        values = _converted_objects(values.astype(object), source, name)
+        if _holds_long_labels(values):
+            return values
     if values.dtype.kind not in "biufU":
         raise InputError(
             f"{name} must hold numbers of at most 64 bits, booleans or text, not {values.dtype}."
         )
     if values.dtype.kind == "f":
         if values.shape[1] == 1:
-            refuse(np.isnan(values), missing)
-        refuse(np.isinf(values), "is infinite. Replace it with a finite number, or drop the row.")
+            _refuse(np.isnan(values), source, name, _MISSING)
+        reason = "is infinite. Replace it with a finite number, or drop the row."
+        _refuse(np.isinf(values), source, name, reason)
     return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder())
+
+
+def _converted_objects(cells: Host, source: Any, name: str) -> Host:
+    """Convert objects to text or to numbers. Refuse a mixture."""
+    import pandas as pd
+
+    gaps = pd.isna(cells)
+    if cells.shape[1] == 1 or any(isinstance(cell, str) for cell in cells.flat):
+        _refuse(gaps, source, name, _MISSING)
+    cells[gaps] = np.nan
+    cells = np.frompyfunc(_plain, 1, 1)(cells)
+    is_text = np.frompyfunc(lambda cell: isinstance(cell, str), 1, 1)(cells).astype(bool)
+    if is_text.any():
+        reason = "is not text, unlike other targets. Give them all one type."
+        _refuse(~is_text, source, name, reason)
+        return np.asarray(cells, object if max(map(len, cells.flat)) > _LONG_LABEL else str)
+    if not all(isinstance(cell, Real | np.bool_) for cell in cells.flat):
+        raise InputError(f"{name} must hold numbers, booleans or text. Convert it to one.")
+    return _with_one_dtype(cells)
+
+
+def _holds_long_labels(values: Host) -> bool:
+    return values.dtype == object and isinstance(values.flat[0], str)
+
+
+def _plain(cell: Any) -> Any:
+    """Convert a Decimal to a float, and an interval from pandas.cut to text."""
+    if isinstance(cell, Decimal):
+        return float(cell)
+    return str(cell) if is_instance(cell, "pandas", "Interval") else cell
 
 
 def _with_one_dtype(cells: Host) -> Host:
     values = np.array(cells.tolist()).reshape(cells.shape)
-    if (
-        values.size
-        and values.dtype.kind == "f"
-        and all(isinstance(c, Integral) for c in cells.flat)
-    ):
-        return cells.astype(np.uint64) if values.min() >= 0 else cells  # too long for int64
+    became_floats = values.size and values.dtype.kind == "f"
+    if became_floats and all(isinstance(cell, Integral) for cell in cells.flat):
+        # Some are too large for int64. Beside negative ones, they stay objects and are refused.
+        return cells.astype(np.uint64) if values.min() >= 0 else cells
     return values

@@ -12,7 +12,7 @@ from gpunn.tables.raw_targets import RawTargets
 Task: TypeAlias = Literal["classification", "multilabel", "regression"]
 TASKS = get_args(Task)
 MOST_INFERRED_CLASSES = 30
-_FEWEST_COUNTS = 5  # distinct values; fewer look the same as a few imbalanced classes
+_FEWEST_COUNTS = 5  # With fewer different values, counts look just like imbalanced classes.
 
 
 def infer_task(raw: RawTargets) -> Task:
@@ -30,26 +30,30 @@ def infer_task(raw: RawTargets) -> Task:
         return "classification"
     if values.dtype.kind == "f" and (values % 1).any():
         return "regression"
+    return _task_of_whole_numbers(values)
+
+
+def _task_of_whole_numbers(values: Host) -> Task:
     distinct, counts = np.unique(values, return_counts=True)
     first, last = distinct[0].item(), distinct[-1].item()
     if len(distinct) > MOST_INFERRED_CLASSES:
         if first not in (0, 1) or last - first != len(distinct) - 1:
             return "regression"
-        doubt = f"every whole number from {first:g} to {last:g}"
+        description = f"every whole number from {first:g} to {last:g}"
     elif 2 * len(distinct) > len(values) and distinct.tolist() != [0, 1]:
-        doubt = f"{len(values)} whole numbers that are mostly distinct"
-    elif _tail_off(distinct, counts):
-        doubt = f"whole numbers from {first:g} to {last:g} that tail off like counts"
+        description = f"{len(values)} whole numbers that are mostly distinct"
+    elif _look_like_counts(distinct, counts):
+        description = f"whole numbers from {first:g} to {last:g} that tail off like counts"
     else:
         return "classification"
     raise InputError(
-        f"y holds {doubt}, which could be classes or amounts. Say which with "
+        f"y holds {description}, which could be classes or amounts. Say which with "
         'task="classification" or task="regression".'
     )
 
 
 def check_labels(raw: RawTargets, *, were_declared: bool) -> None:
-    """Refuse probabilities or amounts as classes. `were_declared` is for task="classification"."""
+    """Refuse probabilities or amounts as classes. `were_declared` means the user named the task."""
     values = raw.values
     if values.dtype.kind != "f" or values.shape[1] > 1 or raw.is_categorical:
         return
@@ -67,8 +71,9 @@ def check_labels(raw: RawTargets, *, were_declared: bool) -> None:
 def _task_of_columns(raw: RawTargets) -> Task:
     values = raw.values
     if not raw.is_text and ((values == 0) | (values == 1) | raw.gaps).all():
-        ones, is_whole = (values == 1).sum(axis=1), ~raw.gaps.any(axis=1)
-        is_one_hot = is_whole.any() and (ones[is_whole] == 1).all() and (ones <= 1).all()
+        ones = (values == 1).sum(axis=1)
+        is_complete = ~raw.gaps.any(axis=1)
+        is_one_hot = is_complete.any() and (ones[is_complete] == 1).all() and (ones <= 1).all()
         return "classification" if is_one_hot else "multilabel"
     if raw.is_categorical:
         raise InputError(
@@ -78,20 +83,32 @@ def _task_of_columns(raw: RawTargets) -> Task:
     return "regression"
 
 
-def _tail_off(distinct: Host, counts: Host) -> bool:
-    """Whether neighbouring whole numbers get steadily rarer, past the commonest."""
+def _look_like_counts(distinct: Host, frequencies: Host) -> bool:
+    """Return whether neighbouring whole numbers get commoner up to a peak, then steadily rarer.
+
+    A frequency's standard error is taken to be its square root, as for a Poisson count.
+    """
     if len(distinct) < _FEWEST_COUNTS or distinct[0] < 0:
         return False
+    # Counts skip a value only where they are rare.
     skips = np.diff(distinct) > 1
-    if (skips & (np.minimum(counts[1:], counts[:-1]) > 10)).any() or skips.all():
-        return False  # counts skip a value only where they are rare
-    # Counts often have a spike at 0, and one at a last value that stands for "or more".
-    body = counts[1 : -1 if counts[-1] > counts[-2] else None]
-    tail = body[body.argmax() :].astype(float)
-    top, end = tail[0], tail[-2:].min()
-    if len(tail) < 3 or top - end < 3 * np.sqrt(top + end):
+    are_common = np.minimum(frequencies[1:], frequencies[:-1]) > 10
+    if skips.all() or (skips & are_common).any():
         return False
-    falls = ((tail[:, None] > tail) | (tail < 5))[np.triu_indices(len(tail), 1)]
-    is_thin = np.median(tail) < 0.75 * top and end < top / 2 and counts[-1] < 0.6 * top
+
+    # Counts often have a spike at 0, and one at a last value that stands for "or more".
+    ends_in_spike = frequencies[-1] > frequencies[-2]
+    body = frequencies[1:-1] if ends_in_spike else frequencies[1:]
     rise = body[: body.argmax() + 1]
-    return bool(falls.mean() >= 0.85 and is_thin and (np.diff(rise) > -3 * np.sqrt(rise[1:])).all())
+    tail = body[body.argmax() :].astype(float)
+    peak = tail[0]
+    end = tail[-2:].min()
+    if len(tail) < 3 or peak - end < 3 * np.sqrt(peak + end):
+        return False
+
+    earlier, later = np.triu_indices(len(tail), 1)
+    pairs_fall = (tail[earlier] > tail[later]) | (tail[later] < 5)  # Rare values are mostly noise.
+    falls_steadily = pairs_fall.mean() >= 0.85
+    is_thin = np.median(tail) < 0.75 * peak and end < peak / 2 and frequencies[-1] < 0.6 * peak
+    rises_steadily = (np.diff(rise) > -3 * np.sqrt(rise[1:])).all()
+    return bool(falls_steadily and is_thin and rises_steadily)

@@ -23,9 +23,11 @@ _CURRENCY = r"usd|eur|gbp|jpy|cny|inr|chf|cad|aud|rs?\.?(?= )|rs\.?|kr\.?|[a-z]{
 _SUFFIXED = re.compile(
     r"(?P<number>.{0,40}?\d\.?) ?(?P<unit>(?:[^\W\d_]|[°‰/\"'])[-\w°/^·. ]{0,15})"
 )
+# What is dropped first, as in ~45, 95K+ and 45 (kg).
 _TRIMMINGS = re.compile(r"^[~≈] ?|(?<=\d[a-z])\+$|[(\[](?=[^\W\d_]|°)|(?<=[^\W\d_])[)\]]$")
 _PREFIXED = re.compile(rf"(?P<unit>{_CURRENCY}) ?(?P<number>-?\d.*)")
-# Alone, a small m is more likely metres, and a K after a space kelvins.
+_NO_LETTERS = re.compile(r"[-+.,\d ]*")
+# This leaves out a small m, which is more likely metres, and a K after a space, which is kelvins.
 _PLAINLY_ABBREVIATED = re.compile(r"\d[kKM]\b|[$€£¥]|illion|thousand|[mb]n\b")
 
 
@@ -36,45 +38,49 @@ class Measure(NamedTuple):
 
 
 def split(text: str) -> Measure:
-    """A folded text. One with no unit or multiplier is all number."""
-    text = _TRIMMINGS.sub("", text)  # as in ~45 (kg) and 95K+
-    currency = _PREFIXED.fullmatch(text)
-    text = currency["number"] if currency else text
-    match = _SUFFIXED.fullmatch(text)
-    if not match or re.fullmatch(r"e\d+", match["unit"]):
-        return Measure(text, "", currency["unit"] if currency else "")
-    first, _, rest = match["unit"].partition(" ")
-    multiplier, unit = (first, rest) if first in _MULTIPLIERS else ("", match["unit"])
-    return Measure(
-        match["number"], multiplier, _singular(unit) or (currency["unit"] if currency else "")
-    )
+    """Split a folded text. One with no unit or multiplier is returned whole, as the number."""
+    text = _TRIMMINGS.sub("", text)
+    currency = ""
+    if prefixed := _PREFIXED.fullmatch(text):
+        text = prefixed["number"]
+        currency = prefixed["unit"]
+    suffixed = _SUFFIXED.fullmatch(text)
+    if not suffixed or re.fullmatch(r"e\d+", suffixed["unit"]):  # The e5 of 1e5 is no unit.
+        return Measure(text, "", currency)
+    multiplier, _, unit = suffixed["unit"].partition(" ")
+    if multiplier not in _MULTIPLIERS:
+        multiplier, unit = "", suffixed["unit"]
+    return Measure(suffixed["number"], multiplier, _singular(unit) or currency)
 
 
 def are_of_one_kind(measures: Collection[Measure]) -> bool:
-    """Whether these have one unit, or several that are plainly units. A letter that only some
-    have may be part of a code, as in the bus lines 3 and 3A."""
+    """Return whether these have one unit, or several that are plainly units.
+
+    A single letter that only some have may be part of a code, as in the bus lines 3 and 3A.
+    """
     units = {measure.unit for measure in measures}
-    named = units - {""}
-    if len(units) == 1 or (len(named) == 1 and len(max(named)) > 1):
+    named = list(units - {""})
+    if len(units) == 1 or (len(named) == 1 and len(named[0]) > 1):
         return True
-    written = {measure.unit or measure.multiplier for measure in measures} - {""}
-    return written <= _COMMON_UNITS and any(len(unit) > 1 for unit in written)
+    suffixes = {measure.unit or measure.multiplier for measure in measures} - {""}
+    return suffixes <= _COMMON_UNITS and any(len(suffix) > 1 for suffix in suffixes)
 
 
 def unit_evidence(cells: Collection[str]) -> Spelling:
-    """The unit that most cells have, and whether they are abbreviated."""
-    with_letters = [cell for cell in cells if not re.fullmatch(r"[-+.,\d ]*", cell)]
+    """Return the unit that at least half of the cells have, and whether they are abbreviated."""
+    with_letters = [cell for cell in cells if not _NO_LETTERS.fullmatch(cell)]
     measures = [split(fold(cell)) for cell in with_letters]
-    shortened = [cell for cell, measure in zip(with_letters, measures) if measure.multiplier]
+    with_multipliers = [cell for cell, measure in zip(with_letters, measures) if measure.multiplier]
     multipliers = {measure.multiplier for measure in measures} - {""}
-    abbreviates = len(multipliers) > 1 or any(map(_PLAINLY_ABBREVIATED.search, shortened))
-    units = Counter(_unit(measure, abbreviates) for measure in measures)
-    unit, count = max(units.items(), key=lambda pair: (pair[1], pair[0]), default=("", 0))
-    has_unit = bool(unit) and 2 * count >= len(cells)
-    return Spelling(unit=unit if has_unit else None, abbreviates=abbreviates or None)
+    abbreviates = len(multipliers) > 1 or any(map(_PLAINLY_ABBREVIATED.search, with_multipliers))
+    counts = Counter(_unit(measure, abbreviates) for measure in measures)
+    commonest = max(counts, key=lambda unit: (counts[unit], unit), default="")
+    has_unit = bool(commonest) and 2 * counts[commonest] >= len(cells)
+    return Spelling(unit=commonest if has_unit else None, abbreviates=abbreviates or None)
 
 
 def factor_of(measure: Measure, spelling: Spelling) -> float:
+    """Return what to multiply the number by. Refuse a unit that is not the column's."""
     unit = _unit(measure, bool(spelling.abbreviates))
     if unit not in ("", spelling.unit):
         usual = f"are in {spelling.unit!r}" if spelling.unit else "have none"
@@ -87,6 +93,7 @@ def factor_of(measure: Measure, spelling: Spelling) -> float:
 
 
 def _unit(measure: Measure, abbreviates: bool) -> str:
+    """In a column that does not abbreviate, what looks like a multiplier is part of the unit."""
     return measure.unit if abbreviates else f"{measure.multiplier} {measure.unit}".strip()
 
 

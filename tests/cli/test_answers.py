@@ -81,6 +81,6 @@ def test_several_targets_may_have_gaps(run, kind):
     y = frame * 2 if kind == "amounts" else (frame > 0).astype(int)
     frame.assign(a=y["p"][::2], b=y["q"][100:]).to_csv("table.csv", index=False)
     status, _, messages = run("train", "table.csv", "--target", "a,b", *QUICK)
-    assert status == 0 and "count nowhere: 300 of 800" in messages
+    assert status == 0 and "are ignored: 300 of 800" in messages
     report = run("evaluate", "model", "table.csv")[1]
     assert "nan" not in report and ("(200 rows)" if kind == "amounts" else "of 350)") in report

@@ -96,6 +96,7 @@ def test_spellings_that_differ_in_case_are_one_level(read):
         ("x,kind\n" + "1.5,a\n" * 9 + "oops,b\n", "line 11, column 'x': 'oops' is not a number"),
         ('x,kind\n"1,234",a\n7,b\n', "line 2, column 'x'.*--decimal"),
         ("x;kind\n1.234;a\n7;b\n", "line 2, column 'x'.*--decimal"),
+        ("x;kind\n1.234;a\n\n7;b\n", "line 2, column 'x'.*--decimal"),
         ("x,kind\n01/02/2024,a\n03/04/2024,b\n", "line 2, column 'x'.*--day-first"),
         ("x,kind\n13/02/2024,a\n03/14/2024,b\n", "line 3, column 'x'.*no month second"),
         ("x,kind\n24-01-15,a\n23-03-17,b\n", "line 2, column 'x'.*more than one order"),
@@ -196,9 +197,10 @@ def test_an_archive_past_the_limit_or_of_several_files_is_refused(read, monkeypa
         "x,kind,spare\n1.5,a,\n-2,b\n",
         "| x | kind |\n|---|:---:|\n| 1.5 | a |\n| -2 | b |\n",
         "x,kind\n1.5,a\nx,kind\n-2,b\n",
+        '"x"\t"kind"\n1.5\ta\n"x"\t"kind"\n-2\tb\n',
         'x,kind,note\n1.5,a,"Dear Sir,\nthanks, again,\nyours"\n-2,b,' + "long " * 40_000 + "\n",
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_ordinary_layouts(read, content):
     assert read(content)[["x", "kind"]].to_numpy().tolist() == [[1.5, "a"], [-2, "b"]]
@@ -251,6 +253,11 @@ def test_one_cell_anywhere_settles_its_whole_column(read, usual, telling, value)
 def test_one_ambiguous_cell_anywhere_is_refused(read):
     with pytest.raises(gpunn.InputError, match=r"line 1236.*--decimal"):
         read("x\tkind\n" + "7\ta\n" * 1234 + "1,250\ta\n" + "7\ta\n" * 4000)
+
+
+def test_one_cell_anywhere_settles_other_columns_too(read):
+    rows = (f"8.683\t{'1,5' if row == 1234 else 7}\tp\n" for row in range(5000))
+    assert read("a\tb\tkind\n" + "".join(rows))["a"].iloc[0] == 8683
 
 
 def test_columns_that_are_left_out_still_show_the_decimal_mark(read):

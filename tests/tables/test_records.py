@@ -62,6 +62,7 @@ def test_a_few_rows_take_the_short_way_too(X, model, rows):
 
 CELLS = [None, np.nan, pd.NA, pd.NaT, True, 3, 2.0, 2.5, np.float32(0.1), 10**30, np.inf, [1]]
 CELLS += ["", "NA", "3", " LEFT ", "shop 7", "HIGH", "2024-02-03", "2024-02-03T04:05:06+01:00"]
+CELLS += ["3 Feb 2024", "01/02/2024", "13/02/24 4:05 PM", "2024-02-03 04:05:06.7 JST"]
 CELLS += ["2024-13-01", datetime.date(2024, 2, 3), datetime.datetime(2024, 2, 3, 4)]
 
 

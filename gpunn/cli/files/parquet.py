@@ -20,8 +20,9 @@ def read_parquet(name: str, content: bytes, wanted: Wanted, given: Format) -> Fi
         frame = table.to_pandas(integer_object_nulls=True)
     except (OSError, ValueError) as error:
         raise InputError(f"{name} is a damaged Parquet file ({error}). Write it again.") from None
-    asked_for = [level for level in frame.index.names if level in wanted.names]
-    frame = (frame.reset_index(asked_for) if asked_for else frame).reset_index(drop=True)
+    if wanted_levels := [level for level in frame.index.names if level in wanted.names]:
+        frame = frame.reset_index(wanted_levels)
+    frame = frame.reset_index(drop=True)
     places = wanted.places([str(column) for column in frame.columns], name, given)
     marks = Spelling(missing=tuple(given.missing))
 
@@ -32,10 +33,8 @@ def read_parquet(name: str, content: bytes, wanted: Wanted, given: Format) -> Fi
             cells = cells.mask(cells.isin(gaps))
         return cells.astype("category") if index in places.categories else cells
 
-    X, y = (
-        pd.DataFrame({key: column(index) for key, index in part.items()}, frame.index)
-        for part in (places.inputs, places.targets)
-    )
+    X = pd.DataFrame({key: column(index) for key, index in places.inputs.items()}, frame.index)
+    y = pd.DataFrame({key: column(index) for key, index in places.targets.items()}, frame.index)
     kept = {
         key: ["" if pd.isna(cell) else str(cell) for cell in frame.iloc[:, index]]
         for key, index in places.kept.items()

@@ -1,4 +1,4 @@
-"""What is asked of a file, and what comes of it."""
+"""What the user says about a file, which columns are wanted, and the table that results."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -23,14 +23,14 @@ class Format:
     missing: Sequence[str] = ()
     drops_missing_targets: bool = False
     year_first: bool = False
-    skipped_rows: int | None = None  # under the header
+    skipped_rows: int | None = None  # how many rows under the header are not data
     categories: Sequence[str] = ()
     ignored: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Places:
-    """Where the wanted columns are, under the names that they were asked for by."""
+    """The position of each wanted column in the file, by the name that it was asked for by."""
 
     inputs: dict[str, int]
     targets: dict[str, int]
@@ -40,17 +40,17 @@ class Places:
 
 @dataclass(frozen=True)
 class Wanted:
-    """Which columns to read. One with a Column is read as that, and never guessed at."""
+    """Which columns to read. A column that comes with a `Column` is read as that says."""
 
     targets: Mapping[str, Column | None] = field(default_factory=dict)
-    inputs: Mapping[str, Column] | None = None  # None for every other column
-    kept: Sequence[str] = ()  # as they are written
-    absent: Sequence[str] = ()  # names, such as the model's targets', that no input goes by
+    inputs: Mapping[str, Column] | None = None  # None means every other column.
+    kept: Sequence[str] = ()  # columns to return as text, just as they are written
+    absent: Sequence[str] = ()  # names that no input may be matched to, such as the model's targets
     task: Task | None = None
 
     @property
     def answers_each_row(self) -> bool:
-        """Then a row of missing cells counts, or the answers after it would move up a line."""
+        """Whether each row gets a prediction, so that dropping one would misplace the rest."""
         return self.inputs is not None and not self.targets
 
     @property
@@ -62,10 +62,12 @@ class Wanted:
             others = [*self.names, *self.absent]
             return dict(zip(names, find_columns(names, header, owner, others)))
 
-        targets, kept = find(list(self.targets)), find(self.kept)
+        targets = find(list(self.targets))
+        kept = find(self.kept)
         if len(set(targets.values())) < len(targets):
             raise InputError("A target column is named twice. Name each once.")
-        taken = {*targets.values(), *kept.values(), *_every(given.ignored, header, owner)}
+        ignored = _all_positions(given.ignored, header, owner)
+        taken = {*targets.values(), *kept.values(), *ignored}
         rest = [index for index, name in enumerate(header) if name and index not in taken]
         if self.inputs is None:
             inputs = find([header[index] for index in rest])
@@ -80,7 +82,7 @@ class Wanted:
             )
         if not inputs:
             raise InputError(f"{owner} has no columns to learn from, besides the target.")
-        return Places(inputs, targets, kept, _every(given.categories, header, owner))
+        return Places(inputs, targets, kept, _all_positions(given.categories, header, owner))
 
     def _go_by_name(self, header: Sequence[str], given: Format) -> bool:
         names = list(self.inputs or ())
@@ -92,15 +94,15 @@ class Wanted:
 @dataclass(frozen=True)
 class FileTable:
     X: Any
-    y: Any  # a frame, with no columns if none was wanted
+    y: Any  # a frame, which has no columns if no target was wanted
     kept: dict[str, list[str]]
-    spellings: dict[str, Spelling]  # of the number and date columns
+    spellings: dict[str, Spelling]
     notes: list[str]  # how the file was read
-    written: dict[str, list[str]] = field(default_factory=dict)  # each category's spellings
+    written: dict[str, list[str]] = field(default_factory=dict)  # each category's different cells
 
 
-def _every(names: Sequence[str], header: Sequence[str], owner: str) -> set[int]:
-    """The places of these names, each of which several columns may share."""
+def _all_positions(names: Sequence[str], header: Sequence[str], owner: str) -> set[int]:
+    """Return the position of every column with one of these names, which columns may share."""
     distinct = list(dict.fromkeys(header))
     found = {distinct[index] for index in find_columns(names, distinct, owner)}
     return {index for index, name in enumerate(header) if name in found}

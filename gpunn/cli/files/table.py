@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from gpunn.backend.device import Host
 from gpunn.cli.files import categories, workbook
 from gpunn.cli.files.cells import are_plain, narrowed, read_columns
 from gpunn.cli.files.content import as_utf8, is_workbook, unpacked
@@ -71,6 +71,7 @@ class _TextTable:
         self._trained = {self._used[name]: column for name, column in known.items() if column}
         # Columns that are not wanted get a kind too, since they also show how the file is spelled.
         self._kinds = [self._kind(index, cells) for index, cells in enumerate(rows.sample)]
+        self._text_columns: dict[int, TextColumn] = {}
 
     def read(self, source: str) -> FileTable:
         columns, spellings = self._read_columns()
@@ -136,7 +137,7 @@ class _TextTable:
         if index in self._places.categories:
             return "category"
         marks = self._marks(index)
-        present = [cell for cell in cells if not marks.marks_missing(cell)] if marks.missing else cells
+        present = list(filterfalse(marks.marks_missing, cells)) if marks.missing else cells
         if are_plain(present, ".") or are_plain(present, ","):
             return "number"
         if all(fold(cell) in NO_VALUE for cell in present):
@@ -163,7 +164,7 @@ class _TextTable:
             sampled = list(dict.fromkeys(self._rows.sample[index]))
             texts[index] = TextColumn.of_distinct(kind, sampled, marks)
             if isinstance(columns.get(index), pd.Series) and texts[index].is_ambiguous:
-                texts[index] = TextColumn.of(kind, columns[index], marks)
+                texts[index] = self._text_column(index, columns[index])
         trained = {index: column.spelling for index, column in self._trained.items()}
         separator = self._layout.separator if self._workbook_floats is None else None
         spellings = choose_spellings(texts, trained, self._given, separator)
@@ -173,18 +174,24 @@ class _TextTable:
 
     def _numbers_or_dates(self, name: str, cells: Any, spelling: Spelling) -> Any:
         if not isinstance(cells, pd.Series):
-            return without_marks(cells, spelling)
+            return narrowed(without_marks(cells, spelling))
         index = self._used[name]
-        if self._kinds[index] == "date":
-            return as_datetimes(self._parse("date", name, cells, spelling), spelling)
-        numbers = without_marks(self._parse("number", name, cells, spelling), spelling)
+        text = self._text_column(index, cells)
+        values = text.values(spelling, lambda row: f"line {self._rows.lines[row]}, column {name!r}")
+        del self._text_columns[index]  # Its cells take several times the room of their values.
+        if text.kind == "date":
+            return as_datetimes(values, spelling)
+        numbers = without_marks(values, spelling)
         if self._may_be_labels(index):
             return categories.numbers_or_labels(cells, numbers, self._wanted.task)
         return narrowed(numbers)
 
-    def _parse(self, kind: Kind, name: str, cells: Any, spelling: Spelling) -> Host:
-        text = TextColumn.of(kind, cells, spelling.missing)
-        return text.values(spelling, lambda row: f"line {self._rows.lines[row]}, column {name!r}")
+    def _text_column(self, index: int, cells: Any) -> TextColumn:
+        """Return the distinct cells of a number or date column, which are found only once."""
+        if index not in self._text_columns:
+            kind: Kind = "date" if self._kinds[index] == "date" else "number"
+            self._text_columns[index] = TextColumn.of(kind, cells, self._marks(index).missing)
+        return self._text_columns[index]
 
     def _may_be_labels(self, index: int) -> bool:
         """Return whether a column of numbers is the one target, and may hold classes."""

@@ -10,30 +10,32 @@ from typing import Any
 from gpunn.cli.files.content import check_size
 from gpunn.errors import InputError
 
+# The XML of a cell that has a formula and no stored result.
 _NO_RESULT = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^<]*</f>(?:<v ?/>|<v></v>)?</c>')
 
 
 def as_csv(name: str, content: bytes, decimal: str) -> tuple[bytes, str, set[int]]:
-    """The first sheet that shows anything, a line to a row.
+    """Return the first sheet that shows anything as CSV, with a line for each row.
 
-    With it come a note of which sheet that was, and the columns that hold real numbers.
+    Also return a note of which sheet that was, and the positions of the columns that hold floats.
     """
     try:
         import openpyxl
     except ImportError:
         raise InputError("Reading .xlsx needs openpyxl: install gpunn's excel extra.") from None
     try:
-        with warnings.catch_warnings(action="ignore"):  # of styles, which are nothing to us
+        with warnings.catch_warnings(action="ignore"):  # openpyxl warns of styles that it lacks.
             book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
             sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
             for sheet in sheets:
-                rows, numeric = _rows(name, sheet, decimal)
+                rows, float_columns = _rows(name, sheet, decimal)
                 if any(rows):
                     _check_formulas(name, content)
-                    return _padded(name, rows), f"sheet {sheet.title!r} of {len(sheets)}", numeric
+                    note = f"sheet {sheet.title!r} of {len(sheets)}"
+                    return _padded_csv(name, rows), note, float_columns
     except InputError:
         raise
-    except Exception as error:  # openpyxl passes on whatever its XML and ZIP readers raise
+    except Exception as error:  # openpyxl passes on whatever its XML and ZIP readers raise.
         raise InputError(f"{name} is a damaged workbook ({error}). Save it again.") from None
     raise InputError(f"{name} is empty.")
 
@@ -43,16 +45,19 @@ def _rows(name: str, sheet: Any, decimal: str) -> tuple[list[list[str]], set[int
         text = "" if cell is None else " ".join(str(cell).splitlines())
         return text.replace(".", decimal) if isinstance(cell, float) else text
 
-    sheet.reset_dimensions()  # some programs state them wrongly
-    rows, numeric, size = [], set(), 0
+    sheet.reset_dimensions()  # Some programs state them wrongly.
+    rows = []
+    float_columns = set()
+    size = 0
     for row in sheet.iter_rows(values_only=True):
         cells = [as_text(cell) for cell in row]
         while cells and not cells[-1]:
             cells.pop()
         rows.append(cells)
-        numeric |= {index for index, cell in enumerate(row) if isinstance(cell, float)}
-        check_size(name, size := size + len(row) + sum(map(len, cells)))
-    return rows, numeric
+        float_columns |= {index for index, cell in enumerate(row) if isinstance(cell, float)}
+        size += len(row) + sum(map(len, cells))
+        check_size(name, size)
+    return rows, float_columns
 
 
 def _check_formulas(name: str, content: bytes) -> None:
@@ -66,11 +71,12 @@ def _check_formulas(name: str, content: bytes) -> None:
                 )
 
 
-def _padded(name: str, rows: list[list[str]]) -> bytes:
-    while not rows[-1]:  # formatting alone can make a sheet run on
+def _padded_csv(name: str, rows: list[list[str]]) -> bytes:
+    while not rows[-1]:  # Formatting alone can add empty rows to a sheet.
         rows.pop()
-    width, text = max(map(len, rows)), io.StringIO()
+    width = max(map(len, rows))
     check_size(name, width * len(rows))
     padded = (row + [""] * (width - len(row)) for row in rows)
+    text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(padded)
     return text.getvalue().encode()
