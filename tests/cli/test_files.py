@@ -96,6 +96,7 @@ def test_spellings_that_differ_in_case_are_one_level(read):
         ("x,kind\n" + "1.5,a\n" * 9 + "oops,b\n", "line 11, column 'x': 'oops' is not a number"),
         ('x,kind\n"1,234",a\n7,b\n', "line 2, column 'x'.*--decimal"),
         ("x;kind\n1.234;a\n7;b\n", "line 2, column 'x'.*--decimal"),
+        ("x;kind\n1.234;a\n\n7;b\n", "line 2, column 'x'.*--decimal"),
         ("x,kind\n01/02/2024,a\n03/04/2024,b\n", "line 2, column 'x'.*--day-first"),
         ("x,kind\n13/02/2024,a\n03/14/2024,b\n", "line 3, column 'x'.*no month second"),
         ("x,kind\n24-01-15,a\n23-03-17,b\n", "line 2, column 'x'.*more than one order"),
@@ -131,8 +132,8 @@ def test_a_models_column_types_are_not_guessed_again(read):
 
 
 def test_types_are_judged_from_all_over_a_long_file(read, monkeypatch):
-    monkeypatch.setattr("gpunn.cli.files.rows._SAMPLE_ROWS", (9, 9))
-    monkeypatch.setattr("gpunn.cli.files.rows._BLOCK_BYTES", (999, 999))
+    monkeypatch.setattr("gpunn.cli.files.rows._MOST_SAMPLE_ROWS", 9)
+    monkeypatch.setattr("gpunn.cli.files.cells._MOST_CHUNK_CELLS", 999)
     frame = read("x,n,kind\n" + ",1,a\n" * 2000 + "late,70000.5,b\n" * 1000)
     assert frame.iloc[-1].tolist() == ["late", 70000.5, "b"] and frame["n"].iloc[0] == 1
 
@@ -196,9 +197,10 @@ def test_an_archive_past_the_limit_or_of_several_files_is_refused(read, monkeypa
         "x,kind,spare\n1.5,a,\n-2,b\n",
         "| x | kind |\n|---|:---:|\n| 1.5 | a |\n| -2 | b |\n",
         "x,kind\n1.5,a\nx,kind\n-2,b\n",
+        '"x"\t"kind"\n1.5\ta\n"x"\t"kind"\n-2\tb\n',
         'x,kind,note\n1.5,a,"Dear Sir,\nthanks, again,\nyours"\n-2,b,' + "long " * 40_000 + "\n",
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_ordinary_layouts(read, content):
     assert read(content)[["x", "kind"]].to_numpy().tolist() == [[1.5, "a"], [-2, "b"]]
@@ -216,8 +218,8 @@ def test_headers_of_numbers(read):
     assert read("4,3,2\n" + rows, wanted, has_header=False)["2"].tolist() == [3, 6, 9]
 
 
-def test_the_quick_way_and_the_careful_one_agree(read, monkeypatch):
-    monkeypatch.setattr("gpunn.cli.files.rows._BLOCK_BYTES", (9999, 9999))
+def test_what_pandas_writes_is_read_back_in_chunks_with_or_without_blank_lines(read, monkeypatch):
+    monkeypatch.setattr("gpunn.cli.files.cells._MOST_CHUNK_CELLS", 999)
     rng, rows = np.random.default_rng(0), 3000
     table = pd.DataFrame(
         {
@@ -251,6 +253,11 @@ def test_one_cell_anywhere_settles_its_whole_column(read, usual, telling, value)
 def test_one_ambiguous_cell_anywhere_is_refused(read):
     with pytest.raises(gpunn.InputError, match=r"line 1236.*--decimal"):
         read("x\tkind\n" + "7\ta\n" * 1234 + "1,250\ta\n" + "7\ta\n" * 4000)
+
+
+def test_one_cell_anywhere_settles_other_columns_too(read):
+    rows = (f"8.683\t{'1,5' if row == 1234 else 7}\tp\n" for row in range(5000))
+    assert read("a\tb\tkind\n" + "".join(rows))["a"].iloc[0] == 8683
 
 
 def test_columns_that_are_left_out_still_show_the_decimal_mark(read):
