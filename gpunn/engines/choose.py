@@ -47,14 +47,14 @@ class Cost:
         extra = (layers + 1) * 6e-5 + self.weights * 5e-9 + units * 4e-9
         return self.members * (compiled + (extra if engine == "eager" else 0))
 
-    def repays_compiling(self, steps: int, device: Device) -> bool:
+    def is_worth_compiling(self, steps: int, device: Device) -> bool:
         if device != CPU:  # for an eager step, CuPy would compile dozens of kernels of its own
             return True
         saved = steps * (self.seconds("eager", device) - self.seconds("compiled", device))
         share = 0.4 if len(self.sizes) == 2 else 1  # one layer has few kernels
         return saved > share * _COMPILE_SECONDS
 
-    def repays_a_gpu(self, steps: int) -> bool:
+    def is_worth_a_gpu(self, steps: int) -> bool:
         on_cpu, on_gpu = (steps * self.seconds("compiled", device) for device in (CPU, Device(0)))
         if self.dtype == "float64" and 2 * on_cpu > _GPU_START_SECONDS:  # asking imports CuPy
             on_cpu *= 2

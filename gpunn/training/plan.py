@@ -79,7 +79,7 @@ class Plan:
             precision=config.precision,
             input_variables=self._input_variables(),
         )
-        repays = self._cost.repays_compiling(config.epochs * self.batches.steps, device)
+        repays = self._cost.is_worth_compiling(config.epochs * self.batches.steps, device)
         engine = start_engine(job, config.engine, device, self.threads, repays)
         steps = self._cost.steps_per_call(engine.name, device, self.batches.steps)
         shape = config.members, steps, self.batches.size
@@ -102,7 +102,7 @@ class Plan:
         config, ranks, home = self.config, self.data.ranks, device_of(self.data.examples.table)
         wanted = beside_rows(config.device, home)
         may_choose = wanted == "auto" or (config.is_pilot and home == CPU and "torch" not in wanted)
-        if may_choose and not self._cost.repays_a_gpu(config.epochs * self.batches.steps):
+        if may_choose and not self._cost.is_worth_a_gpu(config.epochs * self.batches.steps):
             wanted = "cpu"
         neighbours = ranks.neighbours  # who share this machine's cards and its cores
         device = select(wanted, fallback=config.fallback, place=neighbours.place)
