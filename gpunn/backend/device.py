@@ -20,6 +20,7 @@ from gpunn.interface import Array, Namespace
 Host: TypeAlias = NDArray[Any]
 # CUDA's statuses for a kernel that crashed, as at an illegal address. Every later call fails too.
 _FATAL_STATUSES = {700, 702, 710, 714, 715, 716, 717, 718, 719}
+_FIRST_WITH_TF32 = 80  # the compute capability of Ampere
 
 
 def cupy() -> Any:
@@ -51,30 +52,37 @@ class Device:
 
     @property
     def has_tf32(self) -> bool:
-        return self.gpu is not None and int(cupy().cuda.Device(self.gpu).compute_capability) >= 80
+        if self.gpu is None:
+            return False
+        return int(cupy().cuda.Device(self.gpu).compute_capability) >= _FIRST_WITH_TF32
 
     def limited_to(self, threads: int | None) -> contextlib.AbstractContextManager[None]:
-        """Hold its array library to so many threads."""
+        """Limit the threads of this device's array library."""
         return blas_threads(threads if self.gpu is None else None)
 
     def put(self, array: Array) -> Array:
-        """`array` in C order on this device, copied only if need be."""
+        """Return `array` in C order on this device, copied only if need be."""
         if self.gpu is None:
             return np.ascontiguousarray(to_host(array))
         with self.current():
-            if (home := device_of(array)) != CPU:
-                return cupy().ascontiguousarray(array) if home == self else self._copied(array)
+            home = device_of(array)
+            if home == self:
+                return cupy().ascontiguousarray(array)
+            if home != CPU:
+                return self._copied_from_another_gpu(array)
             # cupy.asarray would go through a pinned copy, which its pool then keeps.
             array = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
             copy = cupy().empty(array.shape, array.dtype)
             copy.set(array)
             return copy
 
-    def _copied(self, array: Array) -> Array:
-        """From another GPU. Each side's stream waits for the other's, which CuPy leaves undone."""
-        home, stream = device_of(array), cupy().cuda.get_current_stream()
+    def _copied_from_another_gpu(self, array: Array) -> Array:
+        """Each GPU's stream must wait for the other's, which CuPy's own copy does not arrange."""
+        home = device_of(array)
+        stream = cupy().cuda.get_current_stream()
         with home.current():
-            source, home_stream = cupy().ascontiguousarray(array), cupy().cuda.get_current_stream()
+            source = cupy().ascontiguousarray(array)
+            home_stream = cupy().cuda.get_current_stream()
             written = home_stream.record()
         stream.wait_event(written)
         copy = cupy().empty_like(source)
@@ -85,7 +93,7 @@ class Device:
         return copy
 
     def beside(self, table: Any) -> Any:
-        """`table`, moved if it lies on one GPU and this is another."""
+        """Move a table to this GPU if it lies on another one. Otherwise leave it where it is."""
         return table if self == CPU or device_of(table) in (CPU, self) else self.put(table)
 
     @contextlib.contextmanager
@@ -121,7 +129,8 @@ class Device:
         with self.current():
             unclaimed, _ = cupy().cuda.runtime.memGetInfo()
             pool = cupy().get_default_memory_pool()
-            free, limit = unclaimed + pool.free_bytes(), pool.get_limit()
+            free = unclaimed + pool.free_bytes()
+            limit = pool.get_limit()  # 0 means that there is none
             return int(min(free, limit - pool.used_bytes()) if limit else free)
 
     def synchronise(self) -> None:
@@ -155,9 +164,13 @@ def is_fatal(error: BaseException) -> bool:
 
 
 def is_instance(value: Any, module: str, *classes: str) -> bool:
-    """Never imports `module`: unless someone else has, `value` cannot be from it."""
-    loaded = None if type(value) is np.ndarray else sys.modules.get(module)  # the usual case, fast
-    return loaded is not None and isinstance(value, tuple(getattr(loaded, c) for c in classes))
+    """Test for classes of `module` without importing it. If it is not loaded, none can exist."""
+    if type(value) is np.ndarray:  # the usual case, which must be fast
+        return False
+    loaded = sys.modules.get(module)
+    if loaded is None:
+        return False
+    return isinstance(value, tuple(getattr(loaded, name) for name in classes))
 
 
 def device_of(array: Any) -> Device:

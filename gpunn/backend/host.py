@@ -4,18 +4,36 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 _ROOT = Path("/")
-# For each version of Linux's control groups: where, the limit, the use, and the cache in that use.
-_UNIFIED = "sys/fs/cgroup", "memory.max", "memory.current", ("active_file", "inactive_file")
-_LEGACY = (
-    *("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
-    ("total_active_file", "total_inactive_file"),
+
+
+class _CgroupFiles(NamedTuple):
+    """The names that one version of Linux's control groups gives to its memory figures."""
+
+    mount: str
+    limit: str
+    usage: str
+    caches: tuple[str, str]  # entries of memory.stat that count as usage, but can be reclaimed
+
+
+_CGROUP_V2 = _CgroupFiles(
+    mount="sys/fs/cgroup",
+    limit="memory.max",
+    usage="memory.current",
+    caches=("active_file", "inactive_file"),
+)
+_CGROUP_V1 = _CgroupFiles(
+    mount="sys/fs/cgroup/memory",
+    limit="memory.limit_in_bytes",
+    usage="memory.usage_in_bytes",
+    caches=("total_active_file", "total_inactive_file"),
 )
 
 
 def free_memory() -> int:
-    """In bytes. psutil knows the machine's, but not a container's or a batch job's limit."""
+    """Count the free bytes. psutil knows the machine's, but not a container's or a job's limit."""
     import psutil
 
     return max(0, min([int(psutil.virtual_memory().available), *_room_in_control_groups()]))
@@ -28,18 +46,22 @@ def allowed_cores() -> set[int]:
 
 
 def _room_in_control_groups() -> Iterator[int]:
-    """This process's group and each above it may have a limit. A container sees its own as top."""
+    """Yield the bytes left in this process's group, and in each group above it that has a limit."""
     membership = _ROOT / "proc/self/cgroup"
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
-        mount, limit, use, caches = _LEGACY if controllers else _UNIFIED
+        files = _CGROUP_V1 if controllers else _CGROUP_V2
         group = Path(name.lstrip("/"))
-        for folder in (_ROOT / mount / level for level in (group, *group.parents)):
+        for level in group, *group.parents:  # a container sees its group as the top one
+            folder = _ROOT / files.mount / level
             with contextlib.suppress(OSError, ValueError):  # it is hidden, or its limit is "max"
-                room = int((folder / limit).read_text()) - int((folder / use).read_text())
-                yield room + _reclaimable(folder / "memory.stat", caches)
+                limit = int((folder / files.limit).read_text())
+                usage = int((folder / files.usage).read_text())
+                yield limit - usage + _reclaimable(folder / "memory.stat", files.caches)
 
 
 def _reclaimable(statistics: Path, names: tuple[str, str]) -> int:

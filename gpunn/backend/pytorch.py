@@ -74,6 +74,7 @@ class TorchDevice(Device):
         return CPU.free_bytes()  # Apple's GPUs share it
 
     def synchronise(self) -> None:
+        """Fetching a small result waits for all earlier work, on any of PyTorch's back ends."""
         to_host(self.put(np.zeros(1, np.float32)) + 0)
 
     def product_name(self) -> str:
@@ -83,7 +84,7 @@ class TorchDevice(Device):
 
 
 def require_torch(name: str) -> TorchDevice:
-    """The device that PyTorch calls `name`, once a product has run on it."""
+    """Return the device that PyTorch calls `name`, after checking that a product runs on it."""
     if not re.fullmatch(r"[a-z]+(:[0-9]+)?", name):
         raise InputError(f'Unknown device "torch:{name}". Use one such as "torch:cuda:1".')
     try:

@@ -13,9 +13,17 @@ from gpunn.backend.pytorch import require_torch
 from gpunn.errors import DeviceUnavailableError, GpunnWarning, InputError
 
 _INSTALL = "install gpunn with its cuda13 extra, or with cuda12 for a CUDA 12 driver"
-_YES, _NO = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-_NO_MEMORY, _NOT_INITIALISED, _OLD_DRIVER, _TAKEN, _NO_DEVICE = 2, 3, 35, 46, 100  # CUDA's statuses
-_FLOAT64_SLOWDOWN = 87  # the number of this attribute of a GPU
+_YES = ("1", "true", "yes", "on")
+_NO = ("0", "false", "no", "off")
+
+# These are CUDA's numbers for its errors.
+_NO_MEMORY = 2
+_NOT_INITIALISED = 3
+_OLD_DRIVER = 35
+_TAKEN = 46
+_NO_DEVICE = 100
+
+_FLOAT64_SLOWDOWN = 87  # the attribute cudaDevAttrSingleToDoublePrecisionPerfRatio
 
 
 def available_devices() -> list[str]:
@@ -24,7 +32,7 @@ def available_devices() -> list[str]:
 
 
 def diagnose() -> dict[str, str | None]:
-    """Each device, with the reason it cannot be used, or None if it can."""
+    """Map each device's name to the reason that it cannot be used, or to None if it can."""
     try:
         gpus = {f"cuda:{index}": _probe(index, os.getpid()) for index in range(gpu_count())}
     except DeviceUnavailableError as error:
@@ -35,7 +43,7 @@ def diagnose() -> dict[str, str | None]:
 def select(
     device: Any, *, fallback: bool = False, worth_a_gpu: bool = True, place: int | None = None
 ) -> Device:
-    """The device for a request: "cpu", "cuda", "cuda:N", one of PyTorch's, or "auto".
+    """Return the device for a request: "cpu", "cuda", "cuda:N", one of PyTorch's, or "auto".
 
     Processes that share a machine take its GPUs in turn, by their `place` among each other.
     """
@@ -60,7 +68,7 @@ def select(
 
 
 def beside_rows(device: Any, home: Device) -> Any:
-    """A request for any GPU, or for none in particular, means the one that the rows are on."""
+    """If the rows are on a GPU, their `home`, turn a request for "auto" or "cuda" into that GPU."""
     return str(home) if device in ("auto", "cuda") and home != CPU else device
 
 
@@ -72,13 +80,13 @@ def environment_flag(name: str, *, default: bool) -> bool:
 
 
 def device_name(device: Any) -> Any:
-    """PyTorch's devices go by names that start with "torch:"."""
-    is_torchs = is_instance(device, "torch", "device") or str(device).startswith("mps")
-    return f"torch:{device}" if is_torchs else device
+    """Give a PyTorch device, or "mps", its name that starts with "torch:"."""
+    is_pytorch = is_instance(device, "torch", "device") or str(device).startswith("mps")
+    return f"torch:{device}" if is_pytorch else device
 
 
 def require(device: Any) -> Device:
-    """Like `select`, with no way back to the CPU."""
+    """Return the named device, or raise an error. Unlike `select`, this never falls back."""
     device = device_name(device)
     if isinstance(device, str) and device.startswith("torch:"):
         return require_torch(device.removeprefix("torch:"))
@@ -121,7 +129,7 @@ def gpu_count() -> int:
 
 
 def float64_slowdown() -> int:
-    """How many times as long the current GPU takes in float64; 1 with no GPU. It opens none."""
+    """Return how many times slower the GPU is in float64, or 1 with no GPU. This opens no GPU."""
     try:
         gpu_count()
     except DeviceUnavailableError:
@@ -130,11 +138,11 @@ def float64_slowdown() -> int:
     return int(runtime.deviceGetAttribute(_FLOAT64_SLOWDOWN, runtime.getDevice()))
 
 
-_proven: set[tuple[int, int]] = set()
+_proven: set[tuple[int, int]] = set()  # each GPU that has worked, with the process that tried it
 
 
 def _probe(index: int, process: int) -> str | None:
-    """Run a kernel and a product, since counting GPUs proves neither NVRTC nor cuBLAS."""
+    """Return why a GPU cannot be used, or None. This tries both NVRTC and cuBLAS on it."""
     if (index, process) not in _proven:  # failures are tried again: a full card may empty
         try:
             with Device(index).current():

@@ -7,11 +7,12 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from gpunn.backend.device import Host
-from gpunn.interface import NORM_UNIT, USES, Array, Evaluate, Namespace, Step, Update
+from gpunn.interface import USES, Array, Evaluate, Step, Update
 
 Stacked: TypeAlias = dict[str, Host]  # each array is (members, rows, columns)
 ABSENT = -1  # fills the end of a short batch in a row order
-# Makes the next call's rows ready, and returns their order if there is a next call.
+# An engine may call this while it waits for its device. It prepares the next call's rows, and
+# returns their order, or None if there is no next call.
 Meanwhile: TypeAlias = Callable[[], Host | None] | None
 
 
@@ -36,12 +37,23 @@ class Job:
     evaluate: Evaluate | None = None
     updates: Mapping[str, Update] = field(default_factory=dict)
     key: Hashable = None  # if set, equal keys promise equal functions, which are then traced once
-    is_sparse: bool = False  # a block's x is then a SciPy CSR matrix, on the CPU
-    is_shared: bool = False  # its sums are added to those of other processes
-    measures: bool = False  # `adjust` also gets the sum SQUARED_NORM
+    is_sparse: bool = False  # whether a block's x is a SciPy CSR matrix, on the CPU
+    is_shared: bool = False  # whether the sums are added to those of other processes
+    measures: bool = False  # whether `adjust` also gets the gradient's SQUARED_NORM
     precision: str = "full"  # "mixed" lets products round their operands, if that is faster
-    # The variables with a row for each input, if an engine may add inputs and rows that are 0.
+    # These variables have a row for each input. If any are named, an engine may pad x with
+    # columns of zeros, and pad them with rows of zeros.
     input_variables: frozenset[str] = frozenset()
+
+    @property
+    def variable_shapes(self) -> dict[str, tuple[int, int]]:
+        """One member's shape of each parameter, and then of each state array."""
+        return {name: array.shape[1:] for name, array in (self.parameters | self.state).items()}
+
+    @property
+    def first_member(self) -> dict[str, Host]:
+        """The parameters of the first member."""
+        return {name: array[0] for name, array in self.parameters.items()}
 
     @property
     def members(self) -> int:
@@ -57,7 +69,7 @@ class Job:
         return sum(array[0].size for array in self.parameters.values())
 
     def totals_among(self, sums: Iterable[str]) -> list[str]:
-        """The names of those that are logged, since they concern no one parameter."""
+        """Pick the sums that belong to no parameter. These totals are logged at each step."""
         return [name for name in sums if name.removesuffix(USES) not in self.parameters]
 
 
@@ -83,19 +95,19 @@ class Engine(Protocol):
         """
 
     def gradients(self, block: Block, order: Host, keys: Host) -> Stacked:
-        """The first half of one step, whose `order` and `keys` are shaped as for `run`."""
+        """Take the first half of one step. `order` and `keys` are shaped as for `run`."""
 
     def adjust(self, sums: Stacked, rate: float) -> None:
-        """The second half of the step that `gradients` began."""
+        """Take the second half of the step that `gradients` began."""
 
     def evaluate(self, block: Block, order: Host) -> dict[str, Host]:
-        """Each of `job.evaluate`'s totals over the batches of `order`, in float64 by member."""
+        """Sum `job.evaluate`'s totals over the batches of `order`, in float64 for each member."""
 
     def update(self, name: str, amounts: Host) -> None:
         """Apply one of `job.updates`, with an amount for each member."""
 
     def read(self, names: Iterable[str]) -> Stacked:
-        """Copies of these parameters or state arrays."""
+        """Return copies of these parameters or state arrays."""
 
     def write(self, values: Stacked) -> None:
         """Replace some parameters or state arrays."""
@@ -103,9 +115,5 @@ class Engine(Protocol):
 
 @np.errstate(all="ignore")
 def summed(totals: dict[str, Host], starts: Host) -> dict[str, Host]:
-    """From each step's totals to what `Engine.run` returns."""
-    return {n: np.add.reduceat(log, starts, axis=1, dtype=float) for n, log in totals.items()}
-
-
-def squared_norm(arrays: Iterable[Array], xp: Namespace) -> Array:
-    return sum(xp.sum(xp.square(array * (1 / NORM_UNIT)), keepdims=True) for array in arrays)
+    """Add up each step's totals from each of `starts` to the next, as `Engine.run` must."""
+    return {name: np.add.reduceat(log, starts, axis=1, dtype=float) for name, log in totals.items()}

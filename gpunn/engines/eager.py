@@ -6,19 +6,23 @@ from collections.abc import Iterable
 import numpy as np
 
 from gpunn.backend.device import CPU, Device, Host, to_host
-from gpunn.engines.base import ABSENT, Block, Job, Meanwhile, Stacked, squared_norm, summed
-from gpunn.interface import SQUARED_NORM, Array, Arrays, Rows
+from gpunn.engines.base import ABSENT, Block, Job, Meanwhile, Stacked, summed
+from gpunn.interface import NORM_UNIT, SQUARED_NORM, Array, Arrays, Namespace, Rows
 
-_FLUSH_EVERY = 64  # steps, on average
-_EVALUATED_CELLS = 2**18  # in the widest array, at a time
+_FLUSH_EVERY = 64  # denormal numbers are set to 0 once in this many steps, on average
+_EVALUATED_ELEMENTS = 2**18  # rows are evaluated in chunks whose widest array is this large
 
 
 class EagerEngine:
-    name, precision = "eager", "full"
+    name = "eager"
+    precision = "full"
 
     def __init__(self, job: Job, device: Device, threads: int | None = None) -> None:
-        self.job, self._device, self._xp = job, device, device.xp
-        self._dtype, self._threads = job.dtype, threads
+        self.job = job
+        self._device = device
+        self._xp = device.xp
+        self._dtype = job.dtype
+        self._threads = threads
         self._positions = device.put(np.arange(job.batch, dtype=np.uint32)[:, None])
         self._variables: list[Arrays] = [{} for _ in range(job.members)]
         self._keys = np.zeros(job.members, np.uint32)  # of the step that `gradients` began
@@ -42,7 +46,10 @@ class EagerEngine:
                 self._adjust(member, sums, step_rates[step], keys[member, step])
                 for name in self.job.totals_among(sums):
                     totals.setdefault(name, []).append(sums[name])
-        logs = {n: to_host(self._xp.concat(each)).reshape(keys.shape) for n, each in totals.items()}
+        logs = {
+            name: to_host(self._xp.concat(by_step)).reshape(keys.shape)
+            for name, by_step in totals.items()
+        }
         return summed(logs, starts)
 
     @np.errstate(all="ignore")
@@ -65,17 +72,18 @@ class EagerEngine:
     def evaluate(self, block: Block, order: Host) -> dict[str, Host]:
         assert self.job.evaluate is not None
         widest = max(self.job.inputs, *(array.shape[2] for array in self.job.parameters.values()))
-        size = max(self.job.batch, _EVALUATED_CELLS // widest)
+        size = max(self.job.batch, _EVALUATED_ELEMENTS // widest)
         totals: dict[str, Host] = defaultdict(lambda: np.zeros(len(order)))
-        for member, own in enumerate(order):
-            picked = self._device.put(own[own != ABSENT])
+        for member, member_order in enumerate(order):
+            picked = self._device.put(member_order[member_order != ABSENT])
             for start in range(0, max(1, len(picked)), size):
                 x, y, weight = self._take(block, picked[start : start + size])
                 with self._device.limited_to(self._threads):
                     sums = self.job.evaluate(
                         self._variables[member], Rows(x, y, weight, None, None), self._xp
                     )
-                for name, total in zip(sums, to_host(self._xp.concat(list(sums.values())))):
+                on_host = to_host(self._xp.concat(list(sums.values())))
+                for name, total in zip(sums, on_host):
                     totals[name][member] += total[0]
         return dict(totals)
 
@@ -100,27 +108,33 @@ class EagerEngine:
 
     def _batches(self, block: Block, order: Host, keys: Host) -> Iterable[Rows]:
         counts = np.count_nonzero(order != ABSENT, axis=1).tolist()
-        order, keys = self._device.put(order), self._device.put(keys)
+        order = self._device.put(order)
+        keys = self._device.put(keys)
         for step, count in enumerate(counts):
             x, y, weight = self._take(block, order[step, :count])
             yield Rows(x, y, weight, self._positions[:count], keys[None, step : step + 1])
 
     def _take(self, block: Block, rows: Array) -> Block:
         x = block.x[rows] if self.job.is_sparse else self._xp.take(block.x, rows, axis=0)
-        return Block(x, *(self._xp.take(array, rows, axis=0) for array in block[1:]))
+        y = self._xp.take(block.y, rows, axis=0)
+        return Block(x, y, self._xp.take(block.weight, rows, axis=0))
 
     def _gradients(self, member: int, rows: Rows) -> Arrays:
         with self._device.limited_to(self._threads):
             sums = self.job.step.gradients(self._variables[member], rows, self._xp)
-        # A user's activation can widen the dtype, as where(c, 1.0, 0.1) does.
+        # A user's function can widen the dtype, as where(c, 1.0, 0.1) does.
         dtype = rows.weight.dtype
-        sums = {n: a if a.dtype == dtype else self._xp.astype(a, dtype) for n, a in sums.items()}
+        sums = {
+            name: array if array.dtype == dtype else self._xp.astype(array, dtype)
+            for name, array in sums.items()
+        }
         if self.job.measures:
-            sums[SQUARED_NORM] = squared_norm(map(sums.get, self.job.parameters), self._xp)
+            sums[SQUARED_NORM] = _squared_norm(map(sums.get, self.job.parameters), self._xp)
         return sums
 
     def _adjust(self, member: int, sums: Arrays, rate: Array, key: int) -> None:
-        variables, xp = self._variables[member], self._xp
+        variables = self._variables[member]
+        xp = self._xp
         changed = self.job.step.adjust(variables, sums, rate, xp)
         # State that decays ends in denormal numbers, which are very slow on x86. The step's key
         # says when to flush them, so a run that is resumed does it at the same steps.
@@ -128,6 +142,10 @@ class EagerEngine:
             tiny = np.finfo(self._dtype).tiny
             changed = {name: xp.where(xp.abs(a) < tiny, 0.0, a) for name, a in changed.items()}
         variables |= changed
+
+
+def _squared_norm(arrays: Iterable[Array], xp: Namespace) -> Array:
+    return sum(xp.sum(xp.square(array * (1 / NORM_UNIT)), keepdims=True) for array in arrays)
 
 
 def _stack(members: list[Arrays], names: Iterable[str]) -> Stacked:

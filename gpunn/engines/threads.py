@@ -6,17 +6,19 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 
 def default_threads(sharers: float = 1) -> int:
-    """This process's share of the cores that its affinity and its container's quota allow, up to
-    OMP_NUM_THREADS."""
-    import joblib
+    """Return this process's share of the usable cores, up to OMP_NUM_THREADS."""
+    import joblib  # it knows a container's CPU quota, which the standard library does not
 
+    share = joblib.cpu_count() / sharers
+    cores = max(1, int(share + 1e-9))  # rounding may leave a whole share just below its value
     limit = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    cores = max(1, int(joblib.cpu_count() / sharers + 1e-9))
-    return min(cores, int(limit)) if limit.isdecimal() and int(limit) else cores
+    if limit.isdecimal() and int(limit) > 0:
+        return min(cores, int(limit))
+    return cores
 
 
 class ThreadPool:
-    """The calling thread and its helpers. Each job has its own, so none outlives a fork."""
+    """The calling thread and some helpers. Each job makes a new pool, since a fork loses them."""
 
     def __init__(self, threads: int) -> None:
         self.threads = threads
@@ -34,7 +36,8 @@ class ThreadPool:
         try:
             drain()
         finally:  # on Ctrl-C too: the helpers are still writing to the caller's memory
-            if started := [helper for helper in helpers if not helper.cancel()]:
+            started = [helper for helper in helpers if not helper.cancel()]
+            if started:
                 wait(started)
         for helper in started:
             helper.result()

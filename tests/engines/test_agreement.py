@@ -157,7 +157,7 @@ def splits(monkeypatch):
 def pretend(monkeypatch, **facts):
     processor = replace(jit.host(), **facts)
     monkeypatch.setattr(jit, "host", lambda: processor)
-    monkeypatch.setattr(split, "_CREW_WORK", 1)
+    monkeypatch.setattr(split, "_PART_WORK", 1)
 
 
 @pytest.mark.parametrize(("vector_bytes", "registers"), [(16, 32), (32, 16), (64, 32)])
@@ -168,14 +168,14 @@ def test_wide_layers_are_blocked_and_shared_with_the_same_bits(
     options = {"hidden": (270, 101), "batch_size": 131, "dropout": 0.1, "dtype": "float64"}
     options |= {"recipe": "tabular", "epochs": 2, "validation": 0.2}
     X, y = blobs(400, 70)
-    pretend(monkeypatch, vector_bytes=vector_bytes, registers=registers, cache_bytes=2**16)
+    pretend(monkeypatch, vector_bytes=vector_bytes, registers=registers, l2_bytes=2**16)
     assert_engines_agree(X, y, threads=6, **options)
-    assert (splits[0].crew, splits[0].shards) == (6, 1)
+    assert (splits[0].parts, splits[0].shards) == (6, 1)
     shared, alone = (gpunn.train(X, y, engine="compiled", threads=n, **options) for n in (6, 1))
     np.testing.assert_array_equal(flat(shared), flat(alone))
 
 
-@pytest.mark.parametrize("in_a_crew", [False, True])
+@pytest.mark.parametrize("splits_kernels", [False, True])
 @pytest.mark.parametrize(
     "options",
     [
@@ -184,9 +184,9 @@ def test_wide_layers_are_blocked_and_shared_with_the_same_bits(
         {"recipe": "linear", "members": 1, "dtype": "float32"},
     ],
 )
-def test_sparse_products_match_eager_and_dense_ones(options, in_a_crew, splits, monkeypatch):
-    if in_a_crew:
-        pretend(monkeypatch, cache_bytes=2**9)
+def test_sparse_products_match_eager_and_dense_ones(options, splits_kernels, splits, monkeypatch):
+    if splits_kernels:
+        pretend(monkeypatch, l2_bytes=2**9)
     monkeypatch.setattr(split, "_SHARD_WORK", 1)
     X = scipy.sparse.random_array((300, 150), density=0.02, format="csr", rng=0)
     assert (np.diff(X.indptr) == 0).any()
@@ -194,22 +194,22 @@ def test_sparse_products_match_eager_and_dense_ones(options, in_a_crew, splits, 
     with mock.patch.object(cpu, "trace_step", wraps=cpu.trace_step) as trace_step:
         assert_engines_agree(X, y, threads=6, **options)
     assert trace_step.call_args.args[0].is_sparse and splits[0].threads > 1
-    assert (splits[0].crew > 1) == in_a_crew
+    assert (splits[0].parts > 1) == splits_kernels
     found = gpunn.train(X, y, engine="compiled", **options)
     monkeypatch.setattr("gpunn.tables.encoding.Encoding.keeps_sparse", lambda *_: False)
     assert_same_training(found, gpunn.train(X, y, engine="eager", **options))
 
 
 @pytest.mark.parametrize(
-    ("members", "threads", "team"), [(1, 128, 8), (3, 2, 1), (8, 7, 1), (8, 12, 2), (2, 3, 3)]
+    ("members", "threads", "per_member"), [(1, 128, 8), (3, 2, 1), (8, 7, 1), (8, 12, 2), (2, 3, 3)]
 )
-def test_threads_are_filled_but_shards_stay_worth_summing(members, threads, team, splits):
+def test_threads_are_filled_but_shards_stay_worth_summing(members, threads, per_member, splits):
     options = {"recipe": "plain", "hidden": (64, 64), "batch_size": 256, "dtype": "float64"}
     with mock.patch.object(
         cpu.ThreadPool, "run", autospec=True, side_effect=cpu.ThreadPool.run
     ) as run:
         assert_engines_agree(*blobs(2048), epochs=1, members=members, threads=threads, **options)
-    assert splits[0].threads == team
+    assert splits[0].threads == per_member
     calls = len(run.call_args_list[0].args[1])
     assert calls == 8 if threads == 128 else calls % threads == 0
 

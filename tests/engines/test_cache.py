@@ -39,7 +39,7 @@ def test_code_is_not_reused_for_another_job_processor_or_release(folder, monkeyp
     as_if_in_a_new_process()
     for other in {"hidden": 22}, {"activation": "tanh"}, {"batch_size": 199}, {"dtype": "float64"}:
         assert as_if_in_a_new_process(**other)[1]
-    processor = replace(jit.host(), cache_bytes=jit.host().cache_bytes // 2)
+    processor = replace(jit.host(), l2_bytes=jit.host().l2_bytes // 2)
     changes = (jit, "host", processor), (jit, "version", "0"), (cache, "_source_digest", b"0")
     for module, name, value in changes:
         monkeypatch.setattr(module, name, mock.Mock(return_value=value))

@@ -21,15 +21,15 @@ from tests.helpers import blobs, flat
 pytestmark = pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="x86 only")
 PRODUCTS = {
     "sizes": st.tuples(st.integers(2, 150), st.integers(2, 300), st.integers(1, 200)),
-    "turns": st.sampled_from([(False, False), (True, False), (False, True)]),
-    "crew": st.sampled_from([1, 3, 4]),
+    "transposed": st.sampled_from([(False, False), (True, False), (False, True)]),
+    "parts": st.sampled_from([1, 3, 4]),
 }
 
 
 @pytest.fixture(autouse=True)
 def fresh_code():
     """These tests change how code is written, which no cache's key holds."""
-    caches = caller._written, program.compile_step
+    caches = caller._kernel_function, program.compile_step
     for cache in caches:
         cache.cache_clear()
     yield
@@ -44,30 +44,30 @@ def real_digits():
 
 
 def target_of(vector_bytes, dtype="float32", **more):
-    facts = {"vector_bytes": vector_bytes, "near_bytes": 2**15, "cache_bytes": 2**17}
+    facts = {"vector_bytes": vector_bytes, "l1_bytes": 2**15, "l2_bytes": 2**17}
     processor = replace(jit.host(), registers=32 if vector_bytes == 64 else 16, **facts)
     itemsize = np.dtype(dtype).itemsize
     return Target(processor, itemsize, vector_bytes // itemsize, **more)
 
 
-def multiplied(left, right, turns, crew, target):
+def multiplied(left, right, transposed, parts, target):
     """1 + left @ right, in memory that is otherwise full of NaN."""
-    caller._written.cache_clear()
+    caller._kernel_function.cache_clear()
     xp, arrays = Tracer(left.dtype), {"left": left, "right": right}
-    stored = {name: a.T if turn else a for (name, a), turn in zip(arrays.items(), turns)}
+    stored = {name: a.T if flag else a for (name, a), flag in zip(arrays.items(), transposed)}
     a, b = (xp.input(name, array.shape) for name, array in stored.items())
-    xp.output("result", (a.T if turns[0] else a) @ (b.T if turns[1] else b) + 1)
-    (kernel,), calls = fuse(xp.graph), caller.KernelCaller(target, {}, crew)
+    xp.output("result", (a.T if transposed[0] else a) @ (b.T if transposed[1] else b) + 1)
+    (kernel,), calls = fuse(xp.graph), caller.KernelCaller(target, {}, parts)
     calls.place_arrays([kernel])
     f = Function(calls.module, "i64 %memory", "i64 %task")
-    f.do("%private = inttoptr i64 %memory to ptr")
+    f.emit("%private = inttoptr i64 %memory to ptr")
     calls.call(f, kernel)
     run = calls.module.library(None, lambda: calls.module.define(f, "run")).function("run", 2)
     memory, beyond = aligned_zeros(2, calls.private.size, left.dtype)
     memory[:] = np.nan
     for name, array in stored.items():
         calls.private.slots[name].view(memory)[...] = array
-    for task in range(crew):
+    for task in range(parts):
         run(memory.ctypes.data, task)
     assert not beyond.any()
     return calls.private.slots["result"].view(memory).copy()
@@ -84,7 +84,7 @@ def always_skip(patch, sides):
 @settings(max_examples=6, phases=[Phase.generate])
 @given(**PRODUCTS, side=st.sampled_from([1, 0]), density=st.sampled_from([0.4, 0.02, 1]))
 def test_skipping_gives_the_bits_of_a_dense_product(
-    vector_bytes, dtype, sizes, turns, crew, side, density
+    vector_bytes, dtype, sizes, transposed, parts, side, density
 ):
     rng, (rows, columns, depth) = np.random.default_rng(sizes), sizes
     columns -= columns % 16 * (columns > 16 and rows % 2)  # with no padding, nothing is spoiled
@@ -94,8 +94,8 @@ def test_skipping_gives_the_bits_of_a_dense_product(
     for sides in [side], []:
         with pytest.MonkeyPatch.context() as patch:
             always_skip(patch, sides)
-            patch.setattr(skipping, "_CHUNK_LINES", 64)
-            found.append(multiplied(*operands, turns, crew, target_of(vector_bytes, dtype)))
+            patch.setattr(skipping, "_CHUNK_SIZE", 64)
+            found.append(multiplied(*operands, transposed, parts, target_of(vector_bytes, dtype)))
     np.testing.assert_array_equal(*found)
     np.testing.assert_allclose(found[0], 1 + operands[0] @ operands[1], atol=1e-4)
 
@@ -150,10 +150,12 @@ def emulated_products(f, left, right, total):
     """What the instruction does, for a processor that lacks it."""
     real, whole = f.target.vector(), f.target.vector("uint")
     for op, operand in ("and", -(2**16)), ("shl", 16):
-        words = (f.get(f"bitcast {real} {own} to {whole}") for own in (left, right))
-        halves = [f.get(f"{op} {whole} {own}, {f.constant(operand, 'uint')}") for own in words]
-        a, b = (f.get(f"bitcast {whole} {half} to {real}") for half in halves)
-        total = VectorMath(f).multiply_add(a, b, total)
+        factors = []
+        for pairs in left, right:
+            bits = f.assign(f"bitcast {real} {pairs} to {whole}")
+            half = f.assign(f"{op} {whole} {bits}, {f.constant(operand, 'uint')}")
+            factors.append(f.assign(f"bitcast {whole} {half} to {real}"))
+        total = VectorMath(f).multiply_add(*factors, total)
     return total
 
 
@@ -164,24 +166,24 @@ def has_bfloat16(monkeypatch):
         monkeypatch.setattr(bfloat16, "add_products", emulated_products)
 
 
-@pytest.mark.parametrize("turns", [(False, False), (True, False), (False, True)])
-@pytest.mark.parametrize(("sizes", "crew"), [((65, 70, 77), 1), ((131, 300, 1100), 4)])
-def test_mixed_products_are_those_of_rounded_operands(sizes, crew, turns, has_bfloat16):
+@pytest.mark.parametrize("transposed", [(False, False), (True, False), (False, True)])
+@pytest.mark.parametrize(("sizes", "parts"), [((65, 70, 77), 1), ((131, 300, 1100), 4)])
+def test_mixed_products_are_those_of_rounded_operands(sizes, parts, transposed, has_bfloat16):
     rng, (rows, columns, depth) = np.random.default_rng(0), sizes
     left, right = (np.float32(rng.normal(size=s)) for s in [(rows, depth), (depth, columns)])
     left[0, :2] = 1 + 2**-8, 1 + 3 * 2**-8  # ties
-    left.view("uint32")[1, 0] = 0x7FFFFFFF  # a NaN that a carry would turn into 0
-    found = multiplied(left, right, turns, crew, target_of(64, is_mixed=True))
+    left.view("uint32")[1, 0] = 0x7FFFFFFF  # a NaN that a carry would flag into 0
+    found = multiplied(left, right, transposed, parts, target_of(64, is_mixed=True))
     np.testing.assert_allclose(found, 1 + rounded(left) @ rounded(right), atol=2e-4)
     assert np.nanmax(abs(found - 1 - left @ right)) > 0.02
 
 
-@pytest.mark.parametrize("in_a_crew", [False, True])
-def test_mixed_precision_learns_real_digits_as_well(in_a_crew, has_bfloat16, monkeypatch):
-    if in_a_crew:
-        processor = replace(jit.host(), cache_bytes=2**16)
+@pytest.mark.parametrize("splits_kernels", [False, True])
+def test_mixed_precision_learns_real_digits_as_well(splits_kernels, has_bfloat16, monkeypatch):
+    if splits_kernels:
+        processor = replace(jit.host(), l2_bytes=2**16)
         monkeypatch.setattr(jit, "host", lambda: processor)
-        monkeypatch.setattr(split, "_CREW_WORK", 1)
+        monkeypatch.setattr(split, "_PART_WORK", 1)
     X, y = real_digits()
     options = {"recipe": "plain", "hidden": (128, 128), "epochs": 30, "engine": "compiled"}
     mixed, *full = (

@@ -27,13 +27,13 @@ SHORT["optimizer"] = gpunn.Adam(epsilon=1e-3)
 @settings(max_examples=12, phases=[Phase.generate])
 @given(layers=trees(), batch_size=st.integers(1, 90), threads=st.integers(1, 3), data=st.data())
 def test_compiled_for_the_cpu(vector_bytes, layers, batch_size, threads, data):
-    has_crew, members = data.draw(st.booleans()), data.draw(st.integers(1, 2))
-    cache_bytes = 2**9 if has_crew else jit.host().cache_bytes
-    processor = replace(jit.host(), vector_bytes=vector_bytes, cache_bytes=cache_bytes)
+    splits_kernels, members = data.draw(st.booleans()), data.draw(st.integers(1, 2))
+    l2_bytes = 2**9 if splits_kernels else jit.host().l2_bytes
+    processor = replace(jit.host(), vector_bytes=vector_bytes, l2_bytes=l2_bytes)
     options = {"batch_size": batch_size, "threads": threads, "members": members}
     with (
         mock.patch.object(jit, "host", lambda: processor),
-        mock.patch.multiple(split, _SHARD_WORK=1, _SHARD_ROWS=8, _SUMMING_ROWS=1, _CREW_WORK=1),
+        mock.patch.multiple(split, _SHARD_WORK=1, _SHARD_ROWS=8, _SUMMING_ROWS=1, _PART_WORK=1),
     ):
         assert_engines_agree(*rows_with_ids(), layers=layers, dtype="float64", **SHORT | options)
 

@@ -28,14 +28,17 @@ def helpers():
     return [thread for thread in threading.enumerate() if thread.name == "gpunn"]
 
 
-@pytest.mark.parametrize("has_crew", [False, True])
+@pytest.mark.parametrize("splits_kernels", [False, True])
 @pytest.mark.parametrize("network", [WIDE, IDS])
-def test_any_number_of_rows_on_any_number_of_threads(network, has_crew, monkeypatch):
+def test_any_number_of_rows_on_any_number_of_threads(network, splits_kernels, monkeypatch):
     monkeypatch.setattr(stepper, "_THREAD_WORK", 1)
     monkeypatch.setattr(split, "_SHARD_WORK", 1)
-    if has_crew:
-        crew = lambda job, threads, *_, **__: split.Split(job.batch, job.batch, crew=threads)  # noqa: E731
-        monkeypatch.setattr(engine, "choose_split", crew)
+    if splits_kernels:
+
+        def by_kernel(job, threads, *_, **__):
+            return split.Split(job.batch, job.batch, parts=threads)
+
+        monkeypatch.setattr(engine, "choose_split", by_kernel)
     data = (batches if network is WIDE else id_batches)([200, 1, 100, 1400, 200, 5, 1030])
     found = nn.Learner(network, data[0][0], threads=3, engine="compiled", **STEADY)
     expected = nn.Learner(network, data[0][0], engine="eager", **STEADY)

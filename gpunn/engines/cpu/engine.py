@@ -20,7 +20,7 @@ from gpunn.engines.threads import ThreadPool, default_threads
 from gpunn.engines.trace.capture import SUM, trace_evaluation, trace_step
 from gpunn.interface import Array
 
-_LITTLE_WORK = 2**17  # parameters; too few to wake a thread for
+_LITTLE_WORK = 2**17  # updating up to this many parameters is quicker than waking a thread
 
 
 def host_target(itemsize: int, precision: str = "full") -> Target:
@@ -32,7 +32,8 @@ def host_target(itemsize: int, precision: str = "full") -> Target:
 def compiled_step(job: Job, threads: int) -> tuple[Split, Program]:
     target = host_target(job.dtype.itemsize, job.precision)
     split = choose_split(job, threads, target, scatters=job.is_sparse)
-    if (trace := trace_step(job, split.rows)).looks_rows_up:
+    trace = trace_step(job, split.rows)
+    if trace.looks_rows_up:  # a step touches little of a table, so tables do not count as work
         dense = {name: a for name, a in job.parameters.items() if name not in trace.tables}
         split = choose_split(replace(job, parameters=dense), threads, target, scatters=True)
         trace = trace_step(job, split.rows)
@@ -57,7 +58,7 @@ class CpuEngine:
         self._addresses = _addresses(self._memory)
         self._yield = yield_address()
         self._views: dict[tuple[object, int], Host] = {}
-        self._sparse: tuple[object, list[Host]] = None, []  # the latest such x, and its arrays
+        self._sparse: tuple[object, list[Host]] = None, []  # the latest sparse x, as CSR arrays
         self.write(job.parameters | job.state)
 
     def run(
@@ -72,8 +73,9 @@ class CpuEngine:
         return summed(self._run(self._program, block, order, rates, keys), starts)
 
     def evaluate(self, block: Block, order: Host) -> dict[str, Host]:
-        unused = np.zeros(order.shape[:2], np.uint32)
-        totals = self._run(self._evaluation, block, order, unused[0], unused)
+        members, steps, _ = order.shape
+        unused_keys = np.zeros((members, steps), np.uint32)
+        totals = self._run(self._evaluation, block, order, np.zeros(steps), unused_keys)
         return {name: log.sum(axis=1, dtype=np.float64) for name, log in totals.items()}
 
     def update(self, name: str, amounts: Host) -> None:
@@ -89,15 +91,16 @@ class CpuEngine:
         self, program: Program, block: Block, order: Host, rates: Host, keys: Host
     ) -> dict[str, Host]:
         calls, log, _alive = self._prepare(program, block, order, rates, keys)
-        team = self._split.threads
-        counters = np.zeros((len(calls), (team + 1) * COUNTER_SPACING), np.int64)
+        threads = self._split.threads  # for each member
+        counters = np.zeros((len(calls), (threads + 1) * COUNTER_SPACING), np.int64)
         members = list(zip(self._addresses, _addresses(calls), _addresses(counters)))
+        members_at_once = self._pool.threads // threads
         self._pool.run(
             [
-                partial(program.work, memory, call, *steps, counter, thread, self._yield, 0)
-                for steps in turns(len(rates), len(calls), self._pool.threads // team)
+                partial(program.work, memory, call, first, last, counter, thread, self._yield, 0)
+                for first, last in turns(len(rates), len(members), members_at_once)
                 for memory, call, counter in members
-                for thread in range(team)
+                for thread in range(threads)
             ]
         )
         return {name.removeprefix(SUM): log[..., i] for i, name in enumerate(program.trace.totals)}
@@ -115,11 +118,11 @@ class CpuEngine:
     def adjust(self, sums: Stacked, rate: float) -> None:
         self._view(("copy", "rate"))[...] = rate
         for name, total in sums.items():
-            for shard in range(self._split.shards):
-                self._view(SUM + name, shard)[...] = 0 if shard else total
+            self._view(SUM + name)[...] = total
+            for shard in range(1, self._split.shards):  # the compiled code adds up all the shards
+                self._view(SUM + name, shard)[...] = 0
         log = np.empty((self.job.members, len(self._program.trace.totals)), self.job.dtype)
-        calls = np.zeros((self.job.members, len(Call._fields)), np.int64)
-        calls[:, Call._fields.index("log")] = _addresses(log)
+        calls = np.array([Call(log=address) for address in _addresses(log)], np.int64)
         self._pool.run(self._tasks(self._program.adjust, _addresses(calls)))
 
     def read(self, names: Iterable[str]) -> Stacked:
@@ -137,17 +140,26 @@ class CpuEngine:
     def _prepare(
         self, program: Program, block: Block, order: Host, rates: Host, keys: Host
     ) -> tuple[Host, Host, object]:
-        """A Call for each member, the log they will fill, and arrays that must outlive them."""
-        rates, keys = np.ascontiguousarray(rates, self.job.dtype), np.ascontiguousarray(keys)
+        """Return each member's Call, the log that they fill, and arrays that must outlive them."""
+        rates = np.ascontiguousarray(rates, self.job.dtype)
+        keys = np.ascontiguousarray(keys)
         if order.strides[2] != order.itemsize:
             order = np.ascontiguousarray(order)
         log = np.empty((*keys.shape, len(program.trace.totals)), self.job.dtype)
-        x = self._as_csr(block.x) if self.job.is_sparse else [block.x] * 3
-        rows = [array.ctypes.data for array in (*x, block.y, block.weight)]
-        stride = order.strides[1] // order.itemsize
+        x, columns, starts = self._as_csr(block.x) if self.job.is_sparse else (block.x,) * 3
+        common = {
+            "x": x.ctypes.data,
+            "columns": columns.ctypes.data,
+            "starts": starts.ctypes.data,
+            "y": block.y.ctypes.data,
+            "weight": block.weight.ctypes.data,
+            "order_stride": order.strides[1] // order.itemsize,
+            "rates": rates.ctypes.data,
+        }
+        by_member = zip(_addresses(order), _addresses(keys), _addresses(log))
         calls = [
-            Call._make([*rows, own_order, stride, rates.ctypes.data, own_keys, own_log])
-            for own_order, own_keys, own_log in zip(*map(_addresses, (order, keys, log)))
+            Call(order=member_order, keys=member_keys, log=member_log, **common)
+            for member_order, member_keys, member_log in by_member
         ]
         return np.array(calls, np.int64), log, (order, rates, keys)
 
@@ -165,11 +177,15 @@ class CpuEngine:
 
 
 def as_csr_arrays(x: Array, dtype: np.dtype[Any]) -> list[Host]:
-    arrays = (x.data, dtype), (x.indices, np.int32), (x.indptr, np.int64)
-    return [np.ascontiguousarray(*array) for array in arrays]
+    """Return a CSR matrix's values, column numbers and row starts, as compiled code reads them."""
+    return [
+        np.ascontiguousarray(x.data, dtype),
+        np.ascontiguousarray(x.indices, np.int32),
+        np.ascontiguousarray(x.indptr, np.int64),
+    ]
 
 
 def _addresses(array: Host) -> list[int]:
-    """Where each entry along the first axis starts."""
+    """List the address of each entry along the first axis."""
     start = array.ctypes.data
     return [start + index * array.strides[0] for index in range(len(array))]

@@ -1,4 +1,4 @@
-"""This processor, and LLVM text turned into functions that run on it."""
+"""Describing this processor, and turning LLVM text into functions that run on it."""
 
 import ctypes
 import functools
@@ -13,7 +13,9 @@ from gpunn.backend.selection import environment_flag
 from gpunn.errors import CompileError
 from gpunn.forking import hold_across_forks
 
-_USUAL_NEAR_BYTES, _USUAL_CACHE_BYTES, _MOST_CACHE_BYTES = 2**15, 2**19, 2**21
+_DEFAULT_L1_BYTES = 2**15  # only Linux tells the sizes of the caches
+_DEFAULT_L2_BYTES = 2**19
+_MOST_CACHE_BYTES = 2**21  # a larger cache is shared between cores, so one core gets only a part
 
 
 @dataclass(frozen=True)
@@ -23,8 +25,8 @@ class Processor:
     vector_bytes: int
     registers: int
     is_x86: bool
-    near_bytes: int  # of a core's first-level cache of data
-    cache_bytes: int  # of its second level
+    l1_bytes: int  # the size of a core's first-level data cache
+    l2_bytes: int  # the size of its second-level cache
 
     @property
     def has_bfloat16(self) -> bool:
@@ -46,7 +48,7 @@ def _llvm() -> Any:
 
 
 def host() -> Processor:
-    """The processor to generate code for. GPUNN_AVX512=0 gives AVX2 code on an AVX-512 one."""
+    """Describe the processor to generate code for. GPUNN_AVX512=0 limits it to AVX2."""
     return _host(environment_flag("GPUNN_AVX512", default=True))
 
 
@@ -60,24 +62,33 @@ def _host(allow_avx512: bool) -> Processor:
     if not allow_avx512:
         features.update({name: False for name in features if name.startswith(("avx512", "avx10"))})
     is_x86 = llvm.get_process_triple().startswith("x86_64")  # the process may be emulated
-    vector_bytes = 64 if features.get("avx512f") else 32 if features.get("avx") else 16
-    registers = 16 if is_x86 and vector_bytes < 64 else 32
-    name = llvm.get_host_cpu_name()
-    caches = _cache_bytes(0, _USUAL_NEAR_BYTES), _cache_bytes(2, _USUAL_CACHE_BYTES)
-    return Processor(name, features.flatten(), vector_bytes, registers, is_x86, *caches)
+    if features.get("avx512f"):
+        vector_bytes = 64
+    elif features.get("avx"):
+        vector_bytes = 32
+    else:
+        vector_bytes = 16
+    return Processor(
+        name=llvm.get_host_cpu_name(),
+        features=features.flatten(),
+        vector_bytes=vector_bytes,
+        registers=16 if is_x86 and vector_bytes < 64 else 32,
+        is_x86=is_x86,
+        l1_bytes=_cache_bytes("index0", _DEFAULT_L1_BYTES),
+        l2_bytes=_cache_bytes("index2", _DEFAULT_L2_BYTES),
+    )
 
 
-def _cache_bytes(index: int, usual: int) -> int:
+def _cache_bytes(folder: str, default: int) -> int:
     try:
-        size = Path(f"/sys/devices/system/cpu/cpu0/cache/index{index}/size").read_text()
-        # A very large one is shared between cores.
+        size = Path(f"/sys/devices/system/cpu/cpu0/cache/{folder}/size").read_text()
         return min(int(size.strip().removesuffix("K")) * 1024, _MOST_CACHE_BYTES)
     except (OSError, ValueError):
-        return usual
+        return default
 
 
 def version() -> str:
-    """Of all but the processor and gpunn that machine code depends on."""
+    """Identify llvmlite, LLVM and the platform, since cached machine code depends on them."""
     llvm = _llvm()
     return repr(
         (sys.modules["llvmlite"].__version__, llvm.llvm_version_info, llvm.get_process_triple())
@@ -85,10 +96,12 @@ def version() -> str:
 
 
 def object_file(source: str, processor: Processor) -> bytes:
-    llvm, machine = _llvm(), _shared_machine(processor)
+    llvm = _llvm()
+    machine = _shared_machine(processor)
     try:
         with _new_context(llvm) as context, llvm.parse_assembly(source, context=context) as module:
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            module.triple = machine.triple
+            module.data_layout = str(machine.target_data)
             module.verify()
             return bytes(machine.emit_object(module))
     except RuntimeError as error:
@@ -115,15 +128,16 @@ class Library:
         # The garbage collector frees a cycle in any order, and LLVM crashes if its context goes
         # first. What a finalizer holds is never part of such a cycle.
         weakref.finalize(self, _close_latest_first, owned).atexit = False
-        owned.append(empty := llvm.parse_assembly("", context=context))
-        # The engine takes over the module and the machine.
-        self._engine = owned[-1] = llvm.create_mcjit_compiler(empty, _new_machine(processor))
+        empty = llvm.parse_assembly("", context=context)
+        owned.append(empty)
+        self._engine = llvm.create_mcjit_compiler(empty, _new_machine(processor))
+        owned[-1] = self._engine  # it has taken over the module and the machine
         for code in objects:
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 
     def function(self, name: str, arguments: int) -> Callable[..., None]:
-        """A function of addresses and integers. Calling it releases the GIL."""
+        """Return a function of addresses and integers. Calling it releases the GIL."""
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)
         function: Any = signature(self._engine.get_function_address(name))
         function.library = self  # its code must outlive it
@@ -131,7 +145,7 @@ class Library:
 
 
 def _new_context(llvm: Any) -> Any:
-    """The global one never frees a constant or a type."""
+    """Make an LLVM context, since the global one never frees a constant or a type."""
     if llvm.llvm_version_info >= (16,):
         return llvm.create_context()
     # llvmlite 0.44 has opaque pointers only by a switch for the whole process, which breaks numba.

@@ -9,21 +9,18 @@ from gpunn.engines.cpu.moves import write_move
 from gpunn.engines.cpu.products import write_product
 from gpunn.engines.cpu.sparse import write_sparse_product
 from gpunn.engines.cpu.values import INTERLEAVED, KernelBody
+from gpunn.engines.integers import round_down
 from gpunn.engines.trace.ir import MOVES, Node
 
-_SHORT_ROW = 4  # vectors; such a row is unrolled, so that its passes share their values
+_SHORT_ROW = 4  # a row of up to this many vectors is unrolled, so that its passes share values
 _CHAINS = 8  # independent sums in flight, enough to hide an addition's latency
 
 
 def write_kernel(body: KernelBody) -> None:
     head = body.kernel.head
     body.hoist_scalars()
-    rows, columns = body.kernel.shape
-    if head is None and (vectors := body.f.target.vectors(columns)) <= _SHORT_ROW:
-        together = min(rows, max(1, INTERLEAVED // vectors))
-        body.share_out(rows, together, partial(_write_short_rows, body, together))
-    elif head is None:
-        body.share_out(rows, 1, partial(_write_row, body))
+    if head is None:
+        _write_row_pass(body)
     elif head.op in MOVES:
         write_move(body, head)
     elif head.args[0].kind == "sparse":
@@ -34,36 +31,51 @@ def write_kernel(body: KernelBody) -> None:
         _write_column_sum(body, head)
 
 
+def _write_row_pass(body: KernelBody) -> None:
+    rows, columns = body.kernel.shape
+    vectors = body.f.target.vectors(columns)
+    if vectors > _SHORT_ROW:
+        body.loop_over_part(rows, 1, partial(_write_long_row, body))
+    else:
+        together = min(rows, max(1, INTERLEAVED // vectors))
+        body.loop_over_part(rows, together, partial(_write_short_rows, body, together))
+
+
 def _write_short_rows(body: KernelBody, count: int, first: Index) -> None:
-    kernel, rows = body.kernel, [first.plus(i) for i in range(count)]
-    columns = [Index("0", j) for j in range(0, kernel.shape[1], body.f.target.lanes)]
+    kernel = body.kernel
+    rows = [first.plus(i) for i in range(count)]
+    columns = [ZERO.plus(j) for j in range(0, kernel.shape[1], body.f.target.lanes)]
     places = list(itertools.product(rows, columns))
     for node in kernel.nodes:
-        for row in rows if node in kernel.reductions else ():
-            body.give(node, row, ZERO, _reduce_row(body, node, row))
+        if node in kernel.reductions:
+            for row in rows:
+                body.set_value(node, row, ZERO, _reduce_row(body, node, row))
         body.interleave(places, [node])
+    wide = [node for node in kernel.stores if node.shape[1] > 1]
     for row, column in places:
-        body.store([n for n in kernel.stores if n.shape[1] > 1 or column == ZERO], row, column)
+        body.store(kernel.stores if column == ZERO else wide, row, column)
 
 
-def _write_row(body: KernelBody, row: Index) -> None:
-    kernel, f = body.kernel, body.f
+def _write_long_row(body: KernelBody, row: Index) -> None:
+    kernel = body.kernel
     columns = kernel.shape[1]
     for reduction in kernel.reductions:
-        body.give(reduction, row, ZERO, _reduce_row(body, reduction, row))
+        body.set_value(reduction, row, ZERO, _reduce_row(body, reduction, row))
     wide = [node for node in kernel.stores if node.shape[1] == columns]
     if wide:
-        f.loop(0, columns, f.target.lanes, partial(body.store, wide, row))
+        body.f.loop(0, columns, body.f.target.lanes, partial(body.store, wide, row))
     body.store([node for node in kernel.stores if node not in wide], row, ZERO)
 
 
 def _reduce_row(body: KernelBody, reduction: Node, row: Index) -> str:
-    """The reduction's value, in every lane."""
-    f, lanes, operand = body.f, body.f.target.lanes, reduction.args[0]
+    """Return a row's sum or maximum, in every lane."""
+    f = body.f
+    lanes = f.target.lanes
+    operand = reduction.args[0]
     is_sum = reduction.op == "row_sum"
     combine = body.math.add if is_sum else body.math.at_least
     neutral = f.constant(-0.0 if is_sum else float("-inf"))
-    whole, rest = divmod(operand.shape[1], lanes)
+    full_vectors, last_lanes = divmod(operand.shape[1], lanes)
 
     def fold(column: Index, *totals: str) -> list[str]:
         return [
@@ -71,52 +83,62 @@ def _reduce_row(body: KernelBody, reduction: Node, row: Index) -> str:
             for j, total in enumerate(totals)
         ]
 
-    looped = whole - whole % _SHORT_ROW if whole > _SHORT_ROW else 0
-    parts: list[str] = []
+    looped = round_down(full_vectors, _SHORT_ROW) if full_vectors > _SHORT_ROW else 0
+    partials: list[str] = []
     if looped:
-        parts += f.loop(0, looped * lanes, _SHORT_ROW * lanes, fold, [neutral] * _SHORT_ROW)
-    parts += [body.value(operand, row, Index("0", j * lanes)) for j in range(looped, whole)]
-    if rest:
-        last = body.value(operand, row, Index("0", whole * lanes))
-        parts.append(f.shuffle(last, neutral, [i if i < rest else i + lanes for i in range(lanes)]))
-    return across_lanes(f, reduce(combine, parts), combine)
+        partials += f.loop(0, looped * lanes, _SHORT_ROW * lanes, fold, [neutral] * _SHORT_ROW)
+    for j in range(looped, full_vectors):
+        partials.append(body.value(operand, row, ZERO.plus(j * lanes)))
+    if last_lanes:  # the padding must not count, so its lanes are replaced
+        last = body.value(operand, row, ZERO.plus(full_vectors * lanes))
+        picks = [lane if lane < last_lanes else lanes + lane for lane in range(lanes)]
+        partials.append(f.shuffle(last, neutral, picks))
+    return across_lanes(f, reduce(combine, partials), combine)
 
 
 def across_lanes(f: Function, total: str, combine: Callable[[str, str], str]) -> str:
     """Reduce a vector's lanes, leaving the result in all of them."""
     lanes = f.target.lanes
-    for bit in (1 << power for power in range(lanes.bit_length() - 1)):
+    for bit in f.target.lane_bits:
         total = combine(total, f.shuffle(total, total, [lane ^ bit for lane in range(lanes)]))
     return total
 
 
 def _write_column_sum(body: KernelBody, head: Node) -> None:
-    f, lanes, operand = body.f, body.f.target.lanes, head.args[0]
-    rows, vectors = operand.shape[0], f.target.vectors(operand.shape[1])
+    """Sum the columns in strips of _CHAINS vectors, and then in one narrower strip."""
+    lanes = body.f.target.lanes
+    operand = head.args[0]
+    vectors = body.f.target.vectors(operand.shape[1])
+    in_full_strips = round_down(vectors, _CHAINS)
+    if in_full_strips:
+        write = partial(_write_strip_sums, body, operand, _CHAINS)
+        body.loop_over_part(in_full_strips * lanes, _CHAINS * lanes, write)
+    if vectors > in_full_strips:
+        with body.part_range(1, 1):
+            column = ZERO.plus(in_full_strips * lanes)
+            _write_strip_sums(body, operand, vectors - in_full_strips, column)
 
-    def strip(width: int, column: Index) -> None:
-        def add_rows(row: Index, *sums: str) -> list[str]:
-            places = (
-                (row.plus(n // width), column.plus(n % width * lanes)) for n in range(_CHAINS)
-            )
-            return [
-                body.math.add(total, f.load(body.address(operand, *place)))
-                for total, place in zip(sums, places)
-            ]
 
-        height = _CHAINS // width
-        even = rows - rows % height
-        chains = f.loop(0, even, height, add_rows, ["zeroinitializer"] * (height * width))
-        sums: Sequence[str] = chains[:width]
-        for first in range(width, len(chains), width):
-            sums = [body.math.add(a, b) for a, b in zip(sums, chains[first:])]
-        for j, total in enumerate(f.loop(even, rows, 1, add_rows, sums)):
-            body.give(head, ZERO, column.plus(j * lanes), total)
-            body.store(body.kernel.stores, ZERO, column.plus(j * lanes))
+def _write_strip_sums(body: KernelBody, operand: Node, width: int, column: Index) -> None:
+    """A strip of fewer than _CHAINS vectors sums several rows at a time, separately."""
+    f = body.f
+    lanes = f.target.lanes
+    rows = operand.shape[0]
 
-    edge = vectors - vectors % _CHAINS
-    if edge:
-        body.share_out(edge * lanes, _CHAINS * lanes, partial(strip, _CHAINS))
-    if vectors > edge:
-        with body.own_share(1, 1):
-            strip(vectors - edge, Index("0", edge * lanes))
+    def add_rows(first: Index, *sums: str) -> list[str]:
+        added = []
+        for chain, total in enumerate(sums):
+            i, j = divmod(chain, width)
+            value = f.load(body.address(operand, first.plus(i), column.plus(j * lanes)))
+            added.append(body.math.add(total, value))
+        return added
+
+    height = _CHAINS // width
+    in_full_groups = round_down(rows, height)
+    chains = f.loop(0, in_full_groups, height, add_rows, ["zeroinitializer"] * (height * width))
+    sums: Sequence[str] = chains[:width]
+    for start in range(width, len(chains), width):
+        sums = [body.math.add(a, b) for a, b in zip(sums, chains[start:])]
+    sums = f.loop(in_full_groups, rows, 1, add_rows, sums)
+    for j, total in enumerate(sums):
+        body.store_result(ZERO, column.plus(j * lanes), total)

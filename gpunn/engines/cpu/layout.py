@@ -11,16 +11,24 @@ import numpy as np
 
 from gpunn.backend.device import Host
 from gpunn.engines.cpu.builder import Target
+from gpunn.engines.integers import round_up
 from gpunn.engines.trace.ir import Shape
 
-CACHE_LINE = 64
+CACHE_LINE = 64  # bytes
 SPARE_ROWS = 16  # as tall as any product's tile, or any block that is transposed
+_ALIASING_BYTES = 512  # rows a multiple of this apart would crowd into a few sets of the cache
+
+
+def cache_line_elements(target: Target) -> int:
+    return CACHE_LINE // target.itemsize
 
 
 def row_stride(columns: int, target: Target) -> int:
-    stride = target.vectors(columns) * target.lanes
-    # Rows a multiple of 512 bytes apart would crowd into a few sets of the cache.
-    return stride + (CACHE_LINE // target.itemsize if stride * target.itemsize % 512 == 0 else 0)
+    """Return the number of elements from one row's start to the next's."""
+    stride = target.padded(columns)
+    if stride * target.itemsize % _ALIASING_BYTES == 0:
+        stride += cache_line_elements(target)
+    return stride
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,7 @@ class Slot:
     stride: int
 
     def view(self, memory: Host) -> Host:
-        """The array, without padding, in each block along `memory`'s last axis."""
+        """View the array, without padding, in each block along `memory`'s last axis."""
         rows, columns = self.shape
         padded = memory[..., self.offset : self.offset + rows * self.stride]
         return padded.reshape(*memory.shape[:-1], rows, self.stride)[..., :columns]
@@ -46,13 +54,13 @@ class Layout:
         if key not in self.slots:
             stride = row_stride(shape[1], self._target)
             self.slots[key] = Slot(self.size, shape, stride)
-            line = CACHE_LINE // self._target.itemsize
-            self.size += -(-(shape[0] + spare_rows) * stride // line) * line
+            size = (shape[0] + spare_rows) * stride
+            self.size += round_up(size, cache_line_elements(self._target))
         return self.slots[key]
 
 
 def aligned_zeros(blocks: int, size: int, dtype: np.dtype[Any]) -> Host:
-    """(blocks, size) zeros that start on a cache line."""
+    """Return a (blocks, size) array of zeros that starts on a cache line."""
     raw = np.zeros(blocks * size + CACHE_LINE, dtype)
     skip = -raw.ctypes.data % CACHE_LINE // raw.itemsize
     return raw[skip : skip + blocks * size].reshape(blocks, size)

@@ -6,59 +6,63 @@ from gpunn.engines.cpu.bfloat16 import is_rounded
 from gpunn.engines.cpu.builder import Function, Index, Target
 from gpunn.engines.cpu.kernels import across_lanes
 from gpunn.engines.cpu.packing import Operand
-from gpunn.engines.cpu.skipping import MASK_BITS, panel_width
+from gpunn.engines.cpu.skipping import LEFT, MASK_BITS, RIGHT, panel_width
 from gpunn.engines.cpu.values import KernelBody
-from gpunn.engines.trace.ir import MOVES, Node, product_sizes
+from gpunn.engines.integers import ceil_div
+from gpunn.engines.trace.ir import MOVES, Node, is_dense_product, product_sizes, transposes_left
 
 _MAKES_ZEROS = {"input", "maximum", "minimum", "cast", *MOVES}
+_DENSE = -1  # the route that skips neither side
 _SAMPLED_VECTORS = 32
-# A route is not worth compiling for fewer multiply-adds, or if it pays only below this density.
-_LEAST_WORK, _LEAST_DENSITY = 2**22, 0.3
-_LEAST_LINES = 48  # with fewer, packing the other operand takes longer than is saved
-# In cycles, as measured on Zen 5.
-_LATENCY, _MASK_OVERHEAD = 4, 50
+_SAMPLE_STRIDE = 1_000_003  # a prime, so the samples' columns are spread out at any width
+_LEAST_WORK = 2**22  # with fewer multiply-adds, a second route is not worth compiling
+_LEAST_DENSITY = 0.3  # nor is one that gains only on operands that are sparser than this
+_LEAST_OUTER_SIZE = 48  # with fewer, packing the other operand takes longer than is saved
+_LATENCY_CYCLES = 4  # of a multiply-add, on Zen 5
+_MASK_CYCLES = 50  # making one mask and starting its loop, as measured on Zen 5
 
 
 def sides_to_skip(product: Node | None, target: Target) -> list[int]:
-    """Of the left operand, 0, and the right, 1: those that may have enough zeros to skip."""
-    if not (product and product.op == "matmul" and target.processor.is_x86):
+    """List the sides of a product, LEFT or RIGHT, that may have enough zeros to skip."""
+    if not (is_dense_product(product) and target.processor.is_x86):
         return []
-    if product.args[0].kind == "sparse" or is_rounded(product, target):
-        return []
-    if math.prod(product_sizes(product)) < _LEAST_WORK:
+    if is_rounded(product, target) or math.prod(product_sizes(product)) < _LEAST_WORK:
         return []
     operands = Operand.both(product)
-    # The right operand is a weight, unless the product sums over the batch.
-    sides = [0, 1] if product.detail[0] else [0]
+    # The right operand is usually a parameter, unless the product sums over the batch.
+    sides = [LEFT, RIGHT] if transposes_left(product) else [LEFT]
     return [
         side
         for side in sides
         if _may_have_zeros(operands[side].node)
-        and operands[side].lines >= _LEAST_LINES
+        and operands[side].outer_size >= _LEAST_OUTER_SIZE
         and operands[side].node.shape[1] >= target.lanes
         and _break_even(product, side, target) >= _LEAST_DENSITY
     ]
 
 
 def write_choice(body: KernelBody, dense: Function, skipping: dict[int, Function]) -> None:
-    """Call the fastest route. All of a crew see the same sample, so they choose alike."""
-    f, product, real = body.f, body.kernel.head, body.f.target.real
+    """Call the fastest route. All of a kernel's threads see one sample, so they choose alike."""
+    f = body.f
+    real = f.target.real
+    product = body.kernel.head
     assert product
-    chosen, least = "-1", "1.0"
+    chosen = str(_DENSE)
+    least_time = "1.0"  # times are relative to the dense route's
     for side in skipping:
         density = _sampled_density(body, product.args[side])
-        times = body.math.divide(density, _break_even(product, side, f.target))
-        time = f.get(f"extractelement {f.target.vector()} {times}, i32 0")
-        is_faster = f.get(f"fcmp olt {real} {time}, {least}")
-        chosen = f.get(f"select i1 {is_faster}, i64 {side}, i64 {chosen}")
-        least = f.get(f"select i1 {is_faster}, {real} {time}, {real} {least}")
-    for route, function in {-1: dense, **skipping}.items():
+        time = f.first_lane(body.math.divide(density, _break_even(product, side, f.target)))
+        is_faster = f.assign(f"fcmp olt {real} {time}, {least_time}")
+        chosen = f.select(is_faster, "i64", side, chosen)
+        least_time = f.select(is_faster, real, time, least_time)
+    for route, function in {_DENSE: dense, **skipping}.items():
+        names = [parameter.split()[1] for parameter in function.parameters]
         with f.when(f.integer("icmp eq", chosen, route)):
-            f.call(function, *(parameter.split()[1] for parameter in function.parameters))
+            f.call(function, *names)
 
 
 def _may_have_zeros(node: Node) -> bool:
-    """Many of them, at scattered places."""
+    """Whether the operations that compute an array can leave many scattered zeros in it."""
     if node.op == "multiply":
         return any(_may_have_zeros(arg) for arg in node.args if arg.shape == node.shape)
     if node.op == "where":
@@ -67,22 +71,27 @@ def _may_have_zeros(node: Node) -> bool:
 
 
 def _break_even(product: Node, side: int, target: Target) -> float:
-    """The share of nonzero terms at which skipping takes as long as a dense product."""
-    width, depth = panel_width(product, side, target), product_sizes(product)[2]
-    # Two multiply-adds start in each cycle, and two loads. Here each needs a load of its own.
-    dense, each_term = depth * width / 2, max(_LATENCY, (width + 1) / 2)
-    overhead = -(-depth // MASK_BITS) * _MASK_OVERHEAD
-    return (dense - overhead) / (depth * each_term)
+    """Estimate the share of nonzeros at which skipping takes as long as a dense product."""
+    width = panel_width(product, side, target)
+    depth = product_sizes(product).depth
+    # Two multiply-adds and two loads can start in each cycle. A dense tile is limited by the
+    # former. When skipping, each multiply-add needs a load, and the factor needs one more.
+    dense_cycles = depth * width / 2
+    cycles_per_nonzero = max(_LATENCY_CYCLES, (width + 1) / 2)
+    mask_cycles = ceil_div(depth, MASK_BITS) * _MASK_CYCLES
+    return (dense_cycles - mask_cycles) / (depth * cycles_per_nonzero)
 
 
 def _sampled_density(body: KernelBody, operand: Node) -> str:
-    """In every lane, from vectors that are spread over its rows and columns."""
-    f, ops, (rows, columns) = body.f, body.math, operand.shape
-    vectors = columns // f.target.lanes
+    """Return, in every lane, the share of nonzeros in some vectors spread over the operand."""
+    f = body.f
+    ops = body.math
+    rows, columns = operand.shape
+    full_vectors = columns // f.target.lanes
 
     def count(sample: Index, total: str) -> list[str]:
         row = f.integer("udiv", f.integer("mul", sample, rows), _SAMPLED_VECTORS)
-        vector = f.integer("urem", f.integer("mul", sample, 1_000_003), vectors)
+        vector = f.integer("urem", f.integer("mul", sample, _SAMPLE_STRIDE), full_vectors)
         value = body.load(operand, Index(row), Index(f.integer("mul", vector, f.target.lanes)))
         return [ops.add(total, ops.select(ops.compare("une", value, 0), 1, 0))]
 

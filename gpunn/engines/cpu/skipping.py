@@ -1,236 +1,282 @@
 """Products that skip the zeros of one operand, and give the same bits as dense ones.
 
-The other operand is packed into a panel that stays in the first-level cache. Each line of the
-sparse operand has a mask of its nonzero terms, and adds just those rows of the panel to its sums.
+The other operand is packed into a panel that stays in the first-level cache. Each outer index of
+the sparse operand (see packing.py) has a bit mask of the k at which it is nonzero, and adds just
+those rows of the panel to its sums. If the right operand is the sparse one, the sums come out
+transposed, and are turned back before the epilogue.
 """
 
-from collections.abc import Callable, Sequence
 from functools import partial, reduce
-from itertools import accumulate
+from typing import NamedTuple
 
-from gpunn.engines.cpu.builder import ZERO, Function, Index, Range, Target
-from gpunn.engines.cpu.layout import CACHE_LINE
+from gpunn.engines.cpu.builder import ZERO, Index, Range, Target
+from gpunn.engines.cpu.layout import cache_line_elements
 from gpunn.engines.cpu.packing import Operand, Window, pack
-from gpunn.engines.cpu.products import crew_share
 from gpunn.engines.cpu.runtime import prefetch
+from gpunn.engines.cpu.tiling import part_of_result
 from gpunn.engines.cpu.values import KernelBody
+from gpunn.engines.integers import ceil_div, round_down
 from gpunn.engines.trace.ir import Node, product_sizes
 
+LEFT = 0  # a `side` says which of a product's operands is the sparse one
+RIGHT = 1
 MASK_BITS = 64
-_CHUNK_LINES = 512  # whose sums wait in the second-level cache between panels
-_TAIL_ROWS = 4  # interleaved
+_CHUNK_SIZE = 512  # the sums of this many outer indices stay in the second-level cache
+_EPILOGUE_ROWS = 4  # this many rows of the epilogue are interleaved
+_AVX512_PANEL_VECTORS = 8  # eight sums keep both multipliers busy
+_PANEL_VECTORS = 12  # with narrower vectors, a panel has as many sums as the registers can spare
+_PANEL_SHARE_OF_L1 = 0.75  # the rest is for the sparse operand and the sums
+_EXACT_BITS = 16  # a float32 holds a whole number of this many bits exactly
 
 
-def operands(product: Node, side: int) -> tuple[Operand, Operand]:
-    """The sparse one, which is on this `side` (0 for left, 1 for right), and the packed one."""
-    both = Operand.both(product)
-    return both[side], both[1 - side]
+class _Workspace(NamedTuple):
+    """Where each part of the workspace starts, counted in rows that are as wide as a panel."""
+
+    masks: int
+    square: int  # one square of sums, transposed
+    panel: int
+    sums: int  # those of one chunk
+    end: int
+
+    @classmethod
+    def of(cls, target: Target) -> "_Workspace":
+        square = target.lanes
+        panel = square + target.lanes
+        sums = panel + MASK_BITS
+        return cls(0, square, panel, sums, sums + _CHUNK_SIZE)
+
+
+def _sparse_and_packed(product: Node, side: int) -> tuple[Operand, Operand]:
+    left, right = Operand.both(product)
+    return (left, right) if side == LEFT else (right, left)
 
 
 def panel_width(product: Node, side: int, target: Target) -> int:
-    """In vectors. Each has a register of sums, and eight of those keep both multipliers busy."""
-    vectors = target.vectors(operands(product, side)[1].lines)
-    panels = -(-vectors // (8 if target.processor.vector_bytes == 64 else 12))
-    return -(-vectors // panels)
+    """Choose the number of vectors across a panel, so that all panels are about equally wide."""
+    _, packed = _sparse_and_packed(product, side)
+    vectors = target.vectors(packed.outer_size)
+    widest = _AVX512_PANEL_VECTORS if target.processor.vector_bytes == 64 else _PANEL_VECTORS
+    panels = ceil_div(vectors, widest)
+    return ceil_div(vectors, panels)
 
 
 def workspace_size(product: Node, side: int, target: Target) -> int:
-    return sum(_workspace_rows(target)) * panel_width(product, side, target) * target.lanes
-
-
-def _workspace_rows(target: Target) -> list[int]:
-    """As wide as a panel: for the masks, a transposed square, the panel, and a chunk's sums."""
-    return [target.lanes, target.lanes, MASK_BITS, _CHUNK_LINES]
+    return _Workspace.of(target).end * panel_width(product, side, target) * target.lanes
 
 
 def write_product(body: KernelBody, product: Node, side: int) -> None:
-    target, (_, packed) = body.f.target, operands(product, side)
+    target = body.f.target
+    _, packed = _sparse_and_packed(product, side)
     body.hoist_scalars()
     width = panel_width(product, side, target)
-    panels, rest = divmod(target.vectors(packed.lines), width)
-    _Panels(body, product, side, width, 0).write(panels)
+    panels, rest = divmod(target.vectors(packed.outer_size), width)
+    _Panels(body, product, side, width, start=0).write(panels)
     if rest:
-        _Panels(body, product, side, rest, panels * width * target.lanes).write(1)
+        _Panels(body, product, side, rest, start=panels * width * target.lanes).write(1)
 
 
 class _Panels:
-    """Neighbouring panels of one width, from the packed operand's line `start`."""
+    """Writes the product with neighbouring panels, each `width` vectors across.
+
+    Here a row is an outer index of the sparse operand, and a column is one of the packed operand.
+    The first panel begins at the column `start`. Rows go in groups of as many as there are lanes.
+    """
 
     def __init__(self, body: KernelBody, product: Node, side: int, width: int, start: int) -> None:
-        self._body, self._f, self._product, target = body, body.f, product, body.f.target
-        (self._sparse, self._packed), self._is_left = operands(product, side), side == 0
-        self._lanes, self._span, self._start = target.lanes, width * target.lanes, start
-        room = target.processor.near_bytes * 3 // 4 // (self._span * target.itemsize)
-        self._block_depth = min(MASK_BITS, room - room % target.lanes)
-        self._masks, self._square, panel, self._sums = (
-            self._f.address("%workspace", (ZERO.plus(rows), self._span))
-            for rows in accumulate(_workspace_rows(target)[:-1], initial=0)
-        )
-        self._panel = Window(panel, 1, self._span)
+        target = body.f.target
+        self._body = body
+        self._f = body.f
+        self._lanes = target.lanes
+        self._side = side
+        self._sparse, self._packed = _sparse_and_packed(product, side)
+        self._depth = product_sizes(product).depth
+        self._start = start
+        self._panel_columns = width * target.lanes
+        self._vector_starts = [ZERO.plus(j * target.lanes) for j in range(width)]
 
-    def write(self, count: int) -> None:
-        f, steps = self._f, (self._lanes, self._span)
-        sizes = self._sparse.lines, count * self._span
-        with crew_share(self._body, sizes, steps) as (lines, columns):
+        room = int(target.processor.l1_bytes * _PANEL_SHARE_OF_L1)
+        rows_that_fit = room // (self._panel_columns * target.itemsize)
+        self._block_depth = min(MASK_BITS, round_down(rows_that_fit, target.lanes))
 
-            def chunk(first: Index) -> None:
-                end = f.integer("smin", first.plus(_CHUNK_LINES), lines[1])
-                own = f.integer("add", first, 0), end
-                f.loop(*columns, self._span, partial(self._whole_depth, own))
+        workspace = _Workspace.of(target)
+        self._masks = self._workspace_row(workspace.masks)
+        self._square = self._workspace_row(workspace.square)
+        panel = self._workspace_row(workspace.panel)
+        self._panel = Window(panel, outer_stride=1, k_stride=self._panel_columns)
+        self._sums = self._workspace_row(workspace.sums)
 
-            f.loop(*lines, _CHUNK_LINES, chunk)
+    def write(self, panels: int) -> None:
+        f = self._f
+        shape = self._sparse.outer_size, panels * self._panel_columns
+        tile = self._lanes, self._panel_columns
 
-    def _whole_depth(self, lines: Range, column: Index) -> None:
-        depth, step = product_sizes(self._product)[2], self._block_depth
-        block = partial(self._one_block, lines, column.plus(self._start))
-        last = (depth - 1) // step * step
-        self._f.loop(0, last, step, partial(block, step, False))
-        block(depth - last, True, ZERO.plus(last))
+        def chunk(first: Index) -> None:
+            stop = f.integer("smin", first.plus(_CHUNK_SIZE), rows[1])
+            chunk_rows = f.as_integer(first), stop
+            f.loop(*columns, self._panel_columns, partial(self._write_blocks, chunk_rows))
 
-    def _one_block(
-        self, lines: Range, column: Index, depth: int, is_last: bool, term: Index
+        with part_of_result(self._body, shape, tile) as (rows, columns):
+            f.loop(*rows, _CHUNK_SIZE, chunk)
+
+    def _workspace_row(self, row: int) -> str:
+        return self._f.element_address("%workspace", row * self._panel_columns)
+
+    def _write_blocks(self, rows: Range, column: Index) -> None:
+        """Take one panel's columns through the whole depth, a block at a time."""
+        step = self._block_depth
+        write_block = partial(self._write_block, rows, column.plus(self._start))
+        last_k = round_down(self._depth - 1, step)
+        self._f.loop(0, last_k, step, partial(write_block, depth=step, is_last=False))
+        write_block(ZERO.plus(last_k), depth=self._depth - last_k, is_last=True)
+
+    def _write_block(
+        self, rows: Range, column: Index, k: Index, *, depth: int, is_last: bool
     ) -> None:
         f = self._f
-        pack(f, self._packed.window(self._body, column, term), self._panel, depth)
-        required = self._required_terms(depth)
-        is_first = f.integer("icmp eq", term, 0)
+        first_row, stop_row = rows
+        pack(f, self._packed.window(self._body, column, k), self._panel, depth)
+        unskippable = self._unskippable_mask(depth)
+        within_block = -1 if depth == MASK_BITS else (1 << depth) - 1  # as a signed i64
+        is_first = f.integer("icmp eq", k, 0)
 
         def group(first: Index) -> None:
-            window = self._sparse.window(self._body, first, term)
-            sums = f.address(self._sums, (Index(f.integer("sub", first, lines[0])), self._span))
-            self._write_masks(window, depth)
-            count = f.integer("smin", f.integer("sub", lines[1], first), self._lanes)
-            f.loop(0, count, 1, partial(one_line, window, sums))
+            window = self._sparse.window(self._body, first, k)
+            row_in_chunk = Index(f.integer("sub", first, first_row))
+            sums = f.address(self._sums, (row_in_chunk, self._panel_columns))
+            if self._sparse.is_k_contiguous:
+                self._write_masks_by_row(window, depth)
+            else:
+                self._write_masks_by_lane(window, depth)
+            count = f.integer("smin", f.integer("sub", stop_row, first), self._lanes)
+            f.loop(0, count, 1, partial(one_row, window, sums))
             if is_last:
-                f.loop(0, self._span, self._lanes, partial(self._finish, sums, first, column))
+                write_epilogue = partial(self._write_epilogue, sums, first, column)
+                f.loop(0, self._panel_columns, self._lanes, write_epilogue)
 
-        def one_line(window: Window, sums: str, line: Index) -> None:
-            self._prefetch_next_group(window, line)
-            mask = f.load(f.address(self._masks, (line, 1), element="i64"), "i64")
-            mask = f.integer("and", f.integer("or", mask, required), _lowest_bits(depth))
-            places = [f.address(sums, (line, self._span), (at, 1)) for at in self._offsets]
-            vector = f.target.vector()
-            so_far = [
-                f.get(f"select i1 {is_first}, {vector} zeroinitializer, {vector} {f.load(place)}")
-                for place in places
+        def one_row(window: Window, sums: str, row: Index) -> None:
+            self._prefetch_next_group(window, row)
+            mask = f.load_element(self._masks, row, "i64")
+            mask = f.integer("and", f.integer("or", mask, unskippable), within_block)
+            addresses = [
+                f.address(sums, (row, self._panel_columns), (start, 1))
+                for start in self._vector_starts
             ]
-            totals = _each_bit(f, mask, partial(self._add_term, window, line), so_far)
-            for total, place in zip(totals, places):
-                f.store(total, place)
+            so_far = [
+                f.select(is_first, f.target.vector(), "zeroinitializer", f.load(address))
+                for address in addresses
+            ]
+            totals = f.loop_over_bits(mask, partial(self._add_panel_row, window, row), so_far)
+            for total, address in zip(totals, addresses):
+                f.store(total, address)
 
-        f.loop(*lines, self._lanes, group)
+        f.loop(first_row, stop_row, self._lanes, group)
 
-    @property
-    def _offsets(self) -> list[Index]:
-        return [ZERO.plus(offset) for offset in range(0, self._span, self._lanes)]
+    def _unskippable_mask(self, depth: int) -> str:
+        """Return all ones if the panel has an infinity or a NaN, since 0 times that is not 0."""
+        f = self._f
+        math = self._body.math
 
-    def _required_terms(self, depth: int) -> str:
-        """A mask of all terms if the panel has an infinity or NaN, which 0 would not cancel."""
-        f, math = self._f, self._body.math
+        def add_times_zero(k: Index, *totals: str) -> list[str]:
+            return [
+                math.multiply_add(self._panel.load(f, start, k), 0, total)
+                for start, total in zip(self._vector_starts, totals)
+            ]
 
-        def times_zero(term: Index, *totals: str) -> list[str]:
-            values = (self._panel.load(f, at, term) for at in self._offsets)
-            return [math.multiply_add(value, 0, total) for value, total in zip(values, totals)]
-
-        totals = f.loop(0, depth, 1, times_zero, ["zeroinitializer"] * len(self._offsets))
-        is_spoiled = f.integer("icmp ne", self._nonzero_lanes(reduce(math.add, totals)), 0)
-        return f.get(f"sext i1 {is_spoiled} to i64")
+        zeros = ["zeroinitializer"] * len(self._vector_starts)
+        total = reduce(math.add, f.loop(0, depth, 1, add_times_zero, zeros))
+        has_nan = f.integer("icmp ne", self._nonzero_lanes(total), 0)
+        return f.assign(f"sext i1 {has_nan} to i64")
 
     def _nonzero_lanes(self, vector: str) -> str:
-        f, is_nonzero = self._f, self._body.math.compare("une", vector, 0)
-        bits = f.get(f"bitcast {f.target.vector('bool')} {is_nonzero} to i{self._lanes}")
-        return f.get(f"zext i{self._lanes} {bits} to i64")
-
-    def _write_masks(self, window: Window, depth: int) -> None:
-        """For as many lines as there are lanes."""
-        f, lanes = self._f, self._lanes
-
-        def of_one_line(line: Index) -> None:
-            mask = "0"
-            for term in range(0, depth, lanes):
-                bits = self._nonzero_lanes(window.load(f, line, ZERO.plus(term)))
-                mask = f.integer("or", mask, f.integer("shl", bits, term))
-            f.store(mask, f.address(self._masks, (line, 1), element="i64"), "i64")
-
-        if self._sparse.lines_are_rows:
-            f.loop(0, lanes, 1, of_one_line)
-            return
-        # Each lane is a line. A float holds 16 bits exactly, so they are gathered in those.
-        kind, math, masks = f"<{lanes} x i64>", self._body.math, "zeroinitializer"
-
-        def shift_in(term: Index, *parts: str) -> list[str]:
-            terms = (Index(f.integer("sub", 16 * n + 15, term)) for n in range(len(parts)))
-            values = (window.load(f, ZERO, own) for own in terms)
-            bits = (math.select(math.compare("une", value, 0), 1, 0) for value in values)
-            return [math.multiply_add(part, 2, bit) for part, bit in zip(parts, bits)]
-
-        parts = f.loop(0, 16, 1, shift_in, ["zeroinitializer"] * -(-depth // 16))
-        for n, part in enumerate(parts):
-            whole = f.get(f"fptosi {f.target.vector()} {part} to {f.target.vector('uint')}")
-            wide = f.get(f"zext {f.target.vector('uint')} {whole} to {kind}")
-            moved = f.get(f"shl {kind} {wide}, {f.literal([16 * n] * lanes, 'i64')}")
-            masks = f.get(f"or {kind} {masks}, {moved}")
-        f.store(masks, self._masks, kind)
-
-    def _prefetch_next_group(self, window: Window, line: Index) -> None:
-        """Each line fetches its share."""
-        f, lanes = self._f, self._lanes
-        if self._sparse.lines_are_rows:
-            for term in range(0, self._block_depth, CACHE_LINE // f.target.itemsize):
-                prefetch(f, window.address(f, line.plus(lanes), ZERO.plus(term)), 2)
-        else:
-            for term in range(0, self._block_depth, lanes):
-                prefetch(f, window.address(f, ZERO.plus(lanes), line.plus(term)), 2)
-
-    def _add_term(self, window: Window, line: Index, term: Index, *sums: str) -> list[str]:
+        """Return an i64 with a bit for each lane."""
         f = self._f
-        factor = f.broadcast(f.address(window.address(f, line, ZERO), (term, window.term_stride)))
-        values = (self._panel.load(f, at, term) for at in self._offsets)
-        return [self._body.math.multiply_add(factor, *pair) for pair in zip(values, sums)]
+        is_nonzero = self._body.math.compare("une", vector, 0)
+        bits = f.assign(f"bitcast {f.target.vector('bool')} {is_nonzero} to i{self._lanes}")
+        return f.assign(f"zext i{self._lanes} {bits} to i64")
 
-    def _finish(self, sums: str, line: Index, column: Index, offset: Index) -> None:
-        """Apply the kernel's tail to a square of sums."""
-        body, f, lanes = self._body, self._f, self._lanes
-        square, stride = f.address(sums, (offset, 1)), self._span
-        first_row, first_column = line, Index(f.integer("add", column, offset))
-        if not self._is_left:
-            first_row, first_column = first_column, first_row
-            pack(f, Window(square, stride, 1), Window(self._square, 1, lanes), lanes)
-            square, stride = self._square, lanes
-        together = min(_TAIL_ROWS, lanes)
+    def _write_masks_by_row(self, window: Window, depth: int) -> None:
+        """Write a group's masks, where vectors run along k, so each gives some bits of one mask."""
+        f = self._f
 
-        def tail(first: Index) -> None:
-            row = Index(f.integer("add", first_row, first))
-            places = [(row.plus(i), first_column) for i in range(together)]
-            for i, place in enumerate(places):
-                body.give(self._product, *place, f.load(f.address(square, (first.plus(i), stride))))
-            body.interleave(places, body.kernel.nodes)
-            for place in places:
-                body.store(body.kernel.stores, *place)
+        def write_mask(row: Index) -> None:
+            mask = "0"
+            for k in range(0, depth, self._lanes):
+                bits = self._nonzero_lanes(window.load(f, row, ZERO.plus(k)))
+                mask = f.integer("or", mask, f.integer("shl", bits, k))
+            f.store(mask, f.element_address(self._masks, row, "i64"), "i64")
 
-        f.loop(0, lanes, together, tail)
+        f.loop(0, self._lanes, 1, write_mask)
 
+    def _write_masks_by_lane(self, window: Window, depth: int) -> None:
+        """Write a group's masks, where each lane is a row, so a vector gives one bit of every mask.
 
-def _lowest_bits(count: int) -> int:
-    return -1 if count == MASK_BITS else (1 << count) - 1
+        Loops carry only floats. So the masks are built in pieces of _EXACT_BITS bits, by doubling
+        and adding from the highest bit down.
+        """
+        f = self._f
+        math = self._body.math
 
+        def shift_in(turn: Index, *pieces: str) -> list[str]:
+            shifted = []
+            for number, piece in enumerate(pieces):
+                highest_k = (number + 1) * _EXACT_BITS - 1
+                value = window.load(f, ZERO, Index(f.integer("sub", highest_k, turn)))
+                bit = math.select(math.compare("une", value, 0), 1, 0)
+                shifted.append(math.multiply_add(piece, 2, bit))
+            return shifted
 
-def _each_bit(
-    f: Function, mask: str, write: Callable[..., list[str]], carried: Sequence[str]
-) -> list[str]:
-    """Like `f.loop`, over the places of a mask's set bits, of which there may be none."""
-    before, top, after, vector = f.block, f.fresh("loop"), f.fresh("after"), f.target.vector()
-    with f.scope():
-        f.do(f"br i1 {f.integer('icmp ne', mask, 0)}, label %{top}, label %{after}")
-        f.enter(top)
-        place, (bits, *names) = len(f.lines), [f.fresh() for _ in range(len(carried) + 1)]
-        results = write(Index(f.intrinsic("cttz.i64", "i64", ("i64", bits), ("i1", 1))), *names)
-        rest = f.integer("and", bits, f.integer("sub", bits, 1))
-        f.do(f"br i1 {f.integer('icmp ne', rest, 0)}, label %{top}, label %{after}")
-    phis = [f"phi {vector} [{a}, %{before}], [{b}, %{top}]" for a, b in zip(carried, results)]
-    f.lines[place:place] = [
-        f"{bits} = phi i64 [{mask}, %{before}], [{rest}, %{top}]",
-        *(f"{name} = {phi}" for name, phi in zip(names, phis)),
-    ]
-    f.enter(after)
-    return list(map(f.get, phis))
+        zeros = ["zeroinitializer"] * ceil_div(depth, _EXACT_BITS)
+        pieces = f.loop(0, _EXACT_BITS, 1, shift_in, zeros)
+        i32s = f.target.vector("uint")
+        i64s = f"<{self._lanes} x i64>"
+        masks = "zeroinitializer"
+        for number, piece in enumerate(pieces):
+            bits = f.assign(f"fptosi {f.target.vector()} {piece} to {i32s}")
+            bits = f.assign(f"zext {i32s} {bits} to {i64s}")
+            shift = f.literal([number * _EXACT_BITS] * self._lanes, "i64")
+            bits = f.assign(f"shl {i64s} {bits}, {shift}")
+            masks = f.assign(f"or {i64s} {masks}, {bits}")
+        f.store(masks, self._masks, i64s)
+
+    def _prefetch_next_group(self, window: Window, row: Index) -> None:
+        """Each row of a group prefetches an equal share of the next group's values."""
+        f = self._f
+        if self._sparse.is_k_contiguous:
+            for k in range(0, self._block_depth, cache_line_elements(f.target)):
+                prefetch(f, window.address(f, row.plus(self._lanes), ZERO.plus(k)), level=2)
+        else:
+            for k in range(0, self._block_depth, self._lanes):
+                prefetch(f, window.address(f, ZERO.plus(self._lanes), row.plus(k)), level=2)
+
+    def _add_panel_row(self, window: Window, row: Index, k: Index, *sums: str) -> list[str]:
+        f = self._f
+        factor = f.broadcast(f.address(window.address(f, row, ZERO), (k, window.k_stride)))
+        return [
+            self._body.math.multiply_add(factor, self._panel.load(f, start, k), total)
+            for start, total in zip(self._vector_starts, sums)
+        ]
+
+    def _write_epilogue(self, sums: str, row: Index, column: Index, offset: Index) -> None:
+        """Apply the epilogue to the square of a group's sums that starts `offset` columns in."""
+        f = self._f
+        lanes = self._lanes
+        square = f.element_address(sums, offset)
+        column = Index(f.integer("add", column, offset))
+        if self._side == LEFT:
+            result_row, result_column = row, column
+            stride = self._panel_columns
+        else:
+            result_row, result_column = column, row
+            source = Window(square, outer_stride=self._panel_columns, k_stride=1)
+            pack(f, source, Window(self._square, outer_stride=1, k_stride=lanes), lanes)
+            square = self._square
+            stride = lanes
+        together = min(_EPILOGUE_ROWS, lanes)
+
+        def some_rows(first: Index) -> None:
+            top = Index(f.integer("add", result_row, first))
+            places = [(top.plus(i), result_column) for i in range(together)]
+            values = [f.load(f.address(square, (first.plus(i), stride))) for i in range(together)]
+            self._body.store_results(places, values, interleave=True)
+
+        f.loop(0, lanes, together, some_rows)

@@ -8,98 +8,97 @@ from functools import partial
 
 from gpunn.engines.cpu.builder import ZERO, Function, Index
 from gpunn.engines.cpu.layout import row_stride
+from gpunn.engines.cpu.moves import scattering
 from gpunn.engines.cpu.values import KernelBody
-from gpunn.engines.trace.ir import Node
+from gpunn.engines.integers import round_down
+from gpunn.engines.trace.ir import Node, transposes_left
 
-RECORD_SIZE = 8  # elements; room for the four words below
-_COLUMNS, _VALUES, _COUNT, _A_ZERO = range(4)
+RECORD_SIZE = 8  # elements, which is room for the four 8-byte fields below even in float32
+_COLUMNS = 0  # the address of the row's column numbers
+_VALUES = 1  # the address of its values
+_COUNT = 2  # how many cells it has
+_A_ZERO = 3  # a zero, which serves an empty row as its one column number and its one value
 
 
-def write_record(f: Function, record: str, row: Index, csr: Sequence[str]) -> None:
-    """Loops run at least once, so an empty row gets one cell: a 0 in column 0."""
-    values, columns, starts = csr
-    start, stop = (
-        f.load(f.address(starts, (row.plus(i), 1), element="i64"), "i64") for i in (0, 1)
-    )
-    is_empty, first = f.integer("icmp eq", start, stop), (Index(start), 1)
-    places = {_COLUMNS: f.address(columns, first, element="i32"), _VALUES: f.address(values, first)}
-    for word, place in places.items():
-        chosen = f.get(f"select i1 {is_empty}, ptr {_word(f, record, _A_ZERO)}, ptr {place}")
-        f.store(chosen, _word(f, record, word), "ptr")
-    f.store("0", _word(f, record, _A_ZERO), "i64")
+def write_record(
+    f: Function, record: str, row: Index, values: str, columns: str, starts: str
+) -> None:
+    """Describe one row of a CSR matrix. An empty row gets one cell, as loops run at least once."""
+    start = f.load_element(starts, row, "i64")
+    stop = f.load_element(starts, row.plus(1), "i64")
+    is_empty = f.integer("icmp eq", start, stop)
+    addresses = {
+        _COLUMNS: f.element_address(columns, Index(start), "i32"),
+        _VALUES: f.element_address(values, Index(start)),
+    }
+    for field, address in addresses.items():
+        chosen = f.select(is_empty, "ptr", _field(f, record, _A_ZERO), address)
+        f.store(chosen, _field(f, record, field), "ptr")
+    f.store("0", _field(f, record, _A_ZERO), "i64")
     count = f.integer("smax", f.integer("sub", stop, start), 1)
-    f.store(count, _word(f, record, _COUNT), "i64")
+    f.store(count, _field(f, record, _COUNT), "i64")
 
 
 def write_sparse_product(body: KernelBody, product: Node) -> None:
-    (_scatter if product.detail[0] else _gather)(body, product)
+    if transposes_left(product):
+        _write_scatter(body, product)
+    else:
+        _write_gather(body, product)
 
 
-def _gather(body: KernelBody, product: Node) -> None:
-    """Each cell adds a row of the right operand to its own row's sums."""
-    f, right = body.f, product.args[1]
+def _write_gather(body: KernelBody, product: Node) -> None:
+    """Compute x @ a. The cell x[row, k] adds its multiple of a[k] to result[row]."""
+    f = body.f
+    right = product.args[1]
 
     def strip(row: Index, columns: list[Index]) -> None:
         def add(k: Index, value: str, *sums: str) -> list[str]:
-            rights = (f.load(body.address(right, k, column)) for column in columns)
-            return [body.math.multiply_add(value, b, total) for b, total in zip(rights, sums)]
+            return [
+                body.math.multiply_add(value, f.load(body.address(right, k, column)), total)
+                for column, total in zip(columns, sums)
+            ]
 
         sums = _each_cell(body, product, row, add, ["zeroinitializer"] * len(columns))
         for column, total in zip(columns, sums):
-            body.give(product, row, column, total)
-            body.store(body.kernel.stores, row, column)
+            body.store_result(row, column, total)
 
-    body.share_out(product.shape[0], 1, lambda row: _each_strip(body, partial(strip, row)))
+    body.loop_over_part(product.shape[0], 1, partial(_each_strip, body, strip))
 
 
-def _scatter(body: KernelBody, product: Node) -> None:
-    """Transposed: each cell adds its own row of the right operand to its column's sums.
-
-    Each of a crew reads every cell, and keeps to its own rows of the result.
-    """
-    f, right, result = body.f, product.args[1], body.kernel.stores[0]
-
-    def each_vector(write: Callable[[Index, Index], None], row: Index) -> None:
-        f.loop(0, product.shape[1], f.target.lanes, partial(write, row))
-
-    def clear(row: Index, column: Index) -> None:
-        f.store("zeroinitializer", body.address(result, row, column))
+def _write_scatter(body: KernelBody, product: Node) -> None:
+    """Compute x.T @ a. The cell x[row, k] adds its multiple of a[row] to result[k]."""
+    f = body.f
+    right = product.args[1]
 
     def strip(row: Index, columns: list[Index]) -> None:
-        rights = [f.load(body.address(right, row, column)) for column in columns]
+        vectors = [f.load(body.address(right, row, column)) for column in columns]
 
         def add(k: Index, value: str) -> None:
-            place, size = f.integer("sub", k, first), f.integer("sub", last, first)
-            with f.when(f.integer("icmp ult", place, size)):
-                for column, b in zip(columns, rights):
-                    address = body.address(result, k, column)
-                    f.store(body.math.multiply_add(value, b, f.load(address)), address)
+            with when_in_part(k):
+                for column, vector in zip(columns, vectors):
+                    address = body.address(body.kernel.stores[0], k, column)
+                    f.store(body.math.multiply_add(value, vector, f.load(address)), address)
 
         _each_cell(body, product, row, add)
 
-    def finish(row: Index, column: Index) -> None:
-        body.give(product, row, column, body.load(result, row, column))
-        body.store(body.kernel.stores, row, column)
-
-    with body.own_share(product.shape[0], 1) as (first, last):
-        f.loop(first, last, 1, partial(each_vector, clear))
-        f.loop(0, right.shape[0], 1, lambda row: _each_strip(body, partial(strip, row)))
-        if not body.kernel.is_bare:
-            f.loop(first, last, 1, partial(each_vector, finish))
+    with scattering(body) as when_in_part:
+        f.loop(0, right.shape[0], 1, partial(_each_strip, body, strip))
 
 
-def _each_strip(body: KernelBody, write: Callable[[list[Index]], None]) -> None:
-    """As many of the product's vectors at a time as the registers hold."""
+def _each_strip(body: KernelBody, write: Callable[[Index, list[Index]], None], row: Index) -> None:
+    """Take a row's columns in strips of as many vectors as half of the registers hold."""
     target = body.f.target
-    vectors, most = target.vectors(body.kernel.shape[1]), target.processor.registers // 2
-    edge = vectors - vectors % most
+    lanes = target.lanes
+    vectors = target.vectors(body.kernel.shape[1])
+    full_width = target.processor.registers // 2
+    in_full_strips = round_down(vectors, full_width)
 
     def strip(width: int, first: Index) -> None:
-        write([first.plus(j * target.lanes) for j in range(width)])
+        write(row, [first.plus(j * lanes) for j in range(width)])
 
-    body.f.loop(0, edge * target.lanes, most * target.lanes, partial(strip, most))
-    if vectors > edge:
-        strip(vectors - edge, ZERO.plus(edge * target.lanes))
+    body.f.loop(0, in_full_strips * lanes, full_width * lanes, partial(strip, full_width))
+    if vectors > in_full_strips:
+        strip(vectors - in_full_strips, ZERO.plus(in_full_strips * lanes))
 
 
 def _each_cell(
@@ -109,18 +108,19 @@ def _each_cell(
     write: Callable[..., Sequence[str] | None],
     carried: Sequence[str] = (),
 ) -> Sequence[str]:
-    """`write` gets a cell's column, its value in every lane, and what is carried."""
+    """Loop over a row's cells. `write` gets the column, the value in every lane, and `carried`."""
     f = body.f
     record = f.address(body.pointers[product.args[0]], (row, row_stride(RECORD_SIZE, f.target)))
-    columns, values = (f.load(_word(f, record, word), "ptr") for word in (_COLUMNS, _VALUES))
+    columns = f.load(_field(f, record, _COLUMNS), "ptr")
+    values = f.load(_field(f, record, _VALUES), "ptr")
 
     def cell(index: Index, *carried: str) -> Sequence[str] | None:
-        column = f.load(f.address(columns, (index, 1), element="i32"), "i32")
-        value = f.broadcast(f.address(values, (index, 1)))
-        return write(Index(f.get(f"sext i32 {column} to i64")), value, *carried)
+        column = f.load_element(columns, index, "i32")
+        value = f.broadcast(f.element_address(values, index))
+        return write(Index(f.assign(f"sext i32 {column} to i64")), value, *carried)
 
-    return f.loop(0, f.load(_word(f, record, _COUNT), "i64"), 1, cell, carried)
+    return f.loop(0, f.load(_field(f, record, _COUNT), "i64"), 1, cell, carried)
 
 
-def _word(f: Function, record: str, word: int) -> str:
-    return f.address(record, (ZERO.plus(word), 1), element="i64")
+def _field(f: Function, record: str, field: int) -> str:
+    return f.element_address(record, field, "i64")

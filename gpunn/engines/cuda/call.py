@@ -1,10 +1,26 @@
 """All that varies between calls, as one upload. Kernels read it, so their graphs never change."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from gpunn.backend.device import Host
 from gpunn.engines.base import Block
 from gpunn.interface import Array
+
+
+class CallHeader(NamedTuple):
+    """The 64-bit fields that a Call starts with. The first five are addresses on the device."""
+
+    x: int
+    y: int
+    weight: int
+    order: int
+    log: int
+    member_stride: int  # in the order
+    step_stride: int  # 0 repeats one batch
+    steps: int
+    inputs: int  # the columns that x really has
 
 
 class CallFormat:
@@ -62,25 +78,37 @@ class CallFormat:
             }};"""
         fields = [("rate", dtype), ("entry", "i4"), ("keys", "u4", self._keys)]
         self._step = np.dtype(fields, align=True)
-        self._call = np.dtype([("words", "i8", 9), ("cursors", "i4", members)], align=True)
+        fields = [("header", "i8", len(CallHeader._fields)), ("cursors", "i4", members)]
+        self._call = np.dtype(fields, align=True)
 
     def size(self, steps: int) -> int:
-        """In bytes."""
+        """Count the bytes in a call of this many steps."""
         return self._call.itemsize + steps * self._step.itemsize
 
-    def parts(self, content: Host) -> tuple[Host, Host]:
-        """Views of a call's bytes: its words, as in Call, and its steps."""
+    def views(self, content: Host) -> tuple[Host, Host]:
+        """View a call's bytes as its header and its steps."""
         call, steps = np.split(content, [self._call.itemsize])
-        return call.view(self._call)["words"][0], steps.view(self._step)
+        return call.view(self._call)["header"][0], steps.view(self._step)
 
     def pack(
         self, block: Block, order: Array, log: Array, rates: Host, keys: Host, starts: Host
     ) -> Host:
-        """An `order` of one step serves every step."""
-        words, steps = self.parts(content := np.zeros(self.size(len(rates)), np.uint8))
-        _, dealt, batch = order.shape
-        addresses = [array.data.ptr for array in (*block, order, log)]
-        words[:] = [*addresses, dealt * batch, batch * (dealt > 1), len(steps), block.x.shape[1]]
-        steps["rate"], steps["keys"] = rates, keys[: self._keys].T
+        """Return a call's bytes. An `order` of one step serves every step."""
+        content = np.zeros(self.size(len(rates)), np.uint8)
+        header, steps = self.views(content)
+        _, order_steps, batch = order.shape
+        header[:] = CallHeader(
+            x=block.x.data.ptr,
+            y=block.y.data.ptr,
+            weight=block.weight.data.ptr,
+            order=order.data.ptr,
+            log=log.data.ptr,
+            member_stride=order_steps * batch,
+            step_stride=batch if order_steps > 1 else 0,
+            steps=len(steps),
+            inputs=block.x.shape[1],
+        )
+        steps["rate"] = rates
+        steps["keys"] = keys[: self._keys].T
         steps["entry"] = np.searchsorted(starts, np.arange(len(steps)), side="right") - 1
         return content

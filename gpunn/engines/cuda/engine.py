@@ -20,13 +20,13 @@ from gpunn.engines.trace.capture import SUM
 from gpunn.interface import Array
 
 _GRAPH_STEPS = (32, 4, 1)  # any number of steps is replayed from graphs of these lengths
-_CALL_BYTES = 2**16  # to start with
-_WHOLE = np.zeros(1, int)  # the starts of a log with one entry
+_CALL_BYTES = 2**16  # the buffer for calls starts large, since growing it discards the graphs
+_ONE_ENTRY = np.zeros(1, int)  # the `starts` of a log that sums every step
 
 
 @functools.lru_cache(maxsize=64)
 def _stream(device: Device, thread: int) -> Any:
-    """One for all of a thread's jobs, since CuPy reuses freed memory only within a stream."""
+    """A thread's jobs share a stream, since CuPy reuses freed memory only within a stream."""
     return cupy().cuda.Stream(non_blocking=True)
 
 
@@ -36,7 +36,8 @@ class CudaEngine:
     name = "compiled"
 
     def __init__(self, job: Job, device: Device) -> None:
-        self.job, self._device = job, device
+        self.job = job
+        self._device = device
         self._padding = Padding(job)
         self._program = program_for(self._padding.job)
         self._stream = _stream(device, threading.get_ident())
@@ -45,7 +46,7 @@ class CudaEngine:
             self._call = cupy().empty(_CALL_BYTES, np.uint8)
         self._graphs: dict[tuple[Steps, int], Any] = {}
         self._can_capture = True
-        # What is on the device already, so that it need not go up again.
+        # The latest orders and amounts are remembered, so that they are not uploaded twice.
         self._orders: dict[Steps, tuple[Host, Array]] = {}
         self._amounts: dict[str, Host] = {}
         self._loaded.check_once(lambda: check_engine(self, device))
@@ -72,21 +73,25 @@ class CudaEngine:
         return _by_name(steps, log)
 
     def evaluate(self, block: Block, order: Host) -> dict[str, Host]:
-        steps, unused = self._program.evaluation, np.zeros(order.shape[:2], np.uint32)
+        steps = self._program.evaluation
         assert steps
-        with self._called(steps, block, order, unused[0], unused, _WHOLE) as log:
+        unused_keys = np.zeros(order.shape[:2], np.uint32)
+        unused_rates = np.zeros(order.shape[1])
+        with self._called(steps, block, order, unused_rates, unused_keys, _ONE_ENTRY) as log:
             self._take_steps(steps, order.shape[1])
         return {name: total[:, 0] for name, total in _by_name(steps, log).items()}
 
     def gradients(self, block: Block, order: Host, keys: Host) -> Stacked:
         steps = self._program.training
-        with self._called(steps, block, order, np.zeros(1), keys, _WHOLE) as self._unread_log:
+        with self._called(steps, block, order, np.zeros(1), keys, _ONE_ENTRY) as log:
+            self._unread_log = log  # `adjust` will write to it, so it must not be freed
             self._launch(steps.gradients)
         sums = {name.removeprefix(SUM): a for name, a in self.read(steps.trace.sums).items()}
         return self._padding.removed(sums)
 
     def adjust(self, sums: Stacked, rate: float) -> None:
-        steps, sums = self._program.training, self._padding.added(sums)
+        steps = self._program.training
+        sums = self._padding.added(sums)
         with self._stream:
             self._loaded.write({name: sums[name.removeprefix(SUM)] for name in steps.trace.sums})
             self._loaded.write({("copy", "rate"): np.array(rate)})
@@ -111,14 +116,15 @@ class CudaEngine:
     def _called(
         self, steps: Steps, block: Block, order: Host, rates: Host, keys: Host, starts: Host
     ) -> Iterator[Array]:
-        """Upload a call, and give its log. On leaving, all that was queued has been done."""
+        """Upload a call, and yield its log. On leaving, wait for all the work that was queued."""
         rows = self._uploaded(steps, order)
-        cupy().cuda.get_current_stream().synchronize()  # ours waits for no other by itself
+        cupy().cuda.get_current_stream().synchronize()  # our stream would not wait for that upload
         with self._stream:
             log = cupy().empty((len(starts), len(order), len(steps.trace.totals)), np.float64)
             call = self._program.call.pack(block, rows, log, rates, keys, starts)
             if call.size > self._call.size:  # the graphs hold the old address
-                self._call, self._graphs = cupy().empty(2 * call.size, np.uint8), {}
+                self._call = cupy().empty(2 * call.size, np.uint8)
+                self._graphs.clear()
             self._call[: call.size].set(call)
         try:
             yield log
@@ -126,7 +132,7 @@ class CudaEngine:
             self._stream.synchronize()
 
     def _uploaded(self, steps: Steps, order: Host) -> Array:
-        """On the caller's stream, so that it does not wait behind our steps."""
+        """Upload an order on the caller's stream, so that it does not wait behind our steps."""
         if steps not in self._orders or self._orders[steps][0] is not order:
             distinct = order if order.strides[1] else order[:, :1]
             self._orders[steps] = order, self._device.put(distinct)
@@ -139,11 +145,12 @@ class CudaEngine:
         for length in _GRAPH_STEPS:
             if count >= length and self._can_capture and (steps, length) not in self._graphs:
                 graph = self._loaded.captured(steps.launches * length, self._stream, self._call)
-                self._graphs[steps, length], self._can_capture = graph, graph is not None
+                self._graphs[steps, length] = graph
+                self._can_capture = graph is not None
             while count >= length and self._can_capture:
                 self._graphs[steps, length].launch(self._stream)
                 count -= length
-        self._launch(steps.launches * count)
+        self._launch(steps.launches * count)  # steps are left only if capturing has failed
 
     def _launch(self, launches: list[Launch | BlasProduct]) -> None:
         with self._stream:

@@ -35,21 +35,25 @@ class Statements:
     """
 
     def __init__(self, kernel: Kernel, array: Callable[[Node], str], dtype: str) -> None:
-        self._kernel, self._array = kernel, array
+        self._kernel = kernel
+        self._array = array
         self._suffix = "f" if dtype == "float32" else ""
 
     def compute(self, wanted: Iterable[Node], known: Iterable[Node] = ()) -> str:
         """Declare a variable for each of `wanted`, and for what they need that is not `known`."""
-        lines, declared = [], set(known)
+        lines = []
+        declared = set(known)
 
         def declare(node: Node) -> None:
             if node in declared:
                 return
             declared.add(node)
-            is_loaded = node in self._kernel.loads
-            for arg in () if is_loaded else node.args:
-                declare(arg)
-            value = self._element(node) if is_loaded else self._expression(node)
+            if node in self._kernel.loads:
+                value = self._element(node)
+            else:
+                for arg in node.args:
+                    declare(arg)
+                value = self._expression(node)
             lines.append(f"const {_TYPES[node.kind]} {variable(node)} = {value};")
 
         for node in wanted:
@@ -63,7 +67,11 @@ class Statements:
 
     def _element(self, node: Node) -> str:
         rows, columns = node.shape
-        terms = [f"(size_t)row * {columns}"] * (rows > 1) + ["column"] * (columns > 1)
+        terms = []  # an axis of length 1 is broadcast, so it has no term
+        if rows > 1:
+            terms.append(f"(size_t)row * {columns}")
+        if columns > 1:
+            terms.append("column")
         return f"{self._array(node)}[{' + '.join(terms) or 0}]"
 
     def _expression(self, node: Node) -> str:
@@ -92,4 +100,6 @@ class Statements:
             return f"{int(value)}u"
         if math.isfinite(value):
             return f"{value!r}{self._suffix}"  # without its f, a literal forces double arithmetic
-        return "NOT_A_NUMBER" if math.isnan(value) else "INFINITE" if value > 0 else "-INFINITE"
+        if math.isnan(value):
+            return "NOT_A_NUMBER"
+        return "INFINITE" if value > 0 else "-INFINITE"

@@ -1,22 +1,22 @@
-// What every generated kernel starts with, after its `real` and THREADS. NVRTC has no math.h.
+// Every generated kernel starts with this, after it defines `real` and THREADS. NVRTC has no math.h.
 #define INFINITE ((real)__int_as_float(0x7f800000))
 #define NOT_A_NUMBER ((real)__int_as_float(0x7fc00000))
 
-// fmax and fmin would swallow a NaN, and with it the news that training has diverged.
+// fmax and fmin would drop a NaN, and so would hide that training has diverged.
 __device__ inline real maximum(real a, real b) { return a < b || b != b ? b : a; }
 __device__ inline real minimum(real a, real b) { return a > b || b != b ? b : a; }
 
-// Neighbours that move in one instruction, as a float4's do.
+// N neighbouring values that one instruction loads or stores, like a float4.
 template <int N> struct alignas(N * sizeof(real) < 16 ? N * sizeof(real) : 16) Pack {
     real at[N];
 };
 
-// Reads as 0, 1, 2 and so on.
+// An array that takes no memory, and holds 0, 1, 2 and so on.
 struct Counting {
     __device__ unsigned operator[](size_t index) const { return index; }
 };
 
-// Reads as the sum of N values, which each reader adds up in the same order.
+// An array whose one element is the sum of N values. Every reader adds them in the same order.
 template <int N> struct Total {
     const real* parts;
 
@@ -31,7 +31,7 @@ template <int N> struct Total {
 // An operand of a product gives a thread REACH of its rows or columns, STEP terms at a time.
 // Places from `end` on repeat an earlier one. So no load has a guard, and none waits for another.
 
-// One whose terms are neighbours in memory.
+// An operand whose terms are neighbours in memory.
 template <int DEPTH, int REACH, int STEP> struct AlongRows {
     const real* rows[REACH];
 
@@ -50,9 +50,9 @@ template <int DEPTH, int REACH, int STEP> struct AlongRows {
     }
 };
 
-// One whose terms lie down its columns.
+// An operand whose terms lie down its columns.
 template <int COLUMNS, int REACH, int STEP> struct DownColumns {
-    static constexpr int PACK = (COLUMNS | REACH) & -(COLUMNS | REACH);  // it divides both
+    static constexpr int PACK = (COLUMNS | REACH) & -(COLUMNS | REACH);  // a power of 2 dividing both
     const real* columns[REACH / PACK];
 
     __device__ DownColumns(const real* matrix, int first, int end) {
@@ -74,7 +74,7 @@ template <int COLUMNS, int REACH, int STEP> struct DownColumns {
     }
 };
 
-// A column sum is a product with a row of these.
+// A column sum is a product whose left operand is this row of ones.
 struct Ones {
     __device__ void load(int, real (&values)[1][1]) const { values[0][0] = 1; }
 };
@@ -110,7 +110,7 @@ template <int ROWS, int DEPTH, int STEP, int PARTS> struct PartialSums {
         }
     }
 
-    // The rows go `gap` packs apart.
+    // Store the sums, with their rows `gap` packs apart.
     __device__ void store(real* first, int gap) const {
         #pragma unroll
         for (int row = 0; row < ROWS; ++row) ((Pack<4>*)first)[row * gap] = sums[row];

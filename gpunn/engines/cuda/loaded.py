@@ -11,7 +11,7 @@ import numpy as np
 
 from gpunn.backend.device import Device, Host, cupy, is_fatal
 from gpunn.engines.base import Stacked
-from gpunn.engines.cuda.blas import WORKSPACE_BYTES, own_blas
+from gpunn.engines.cuda.blas import WORKSPACE_BYTES, blas_for
 from gpunn.engines.cuda.levels import BlasProduct
 from gpunn.engines.cuda.memory import upload
 from gpunn.engines.cuda.module import Launch, Module
@@ -32,16 +32,19 @@ _built: weakref.WeakKeyDictionary[Module, dict[Device, _Built]] = weakref.WeakKe
 
 class LoadedModule:
     def __init__(self, module: Module, device: Device, variables: Array = None) -> None:
-        """With no `variables` to share, it has its own."""
-        self._module, self._device = module, device
-        if device not in _built.setdefault(module, {}):
+        """`variables` may be an allocation to share with other modules of the same job."""
+        self._module = module
+        self._device = device
+        by_device = _built.setdefault(module, {})
+        if device not in by_device:
             with _as_compile_error():
-                _built[module][device] = _Built(_compiled(module, device))
-        self._built = _built[module][device]
+                by_device[device] = _Built(_compiled(module, device))
+        self._built = by_device[device]
         if variables is None:
             variables = cupy().empty(module.variables.size, module.dtype)
-        self.variables, self._arena = variables, cupy().empty(module.memory.size, module.dtype)
-        self._blas = own_blas(device) if module.uses_blas else None
+        self.variables = variables
+        self._arena = cupy().empty(module.memory.size, module.dtype)
+        self._blas = blas_for(device) if module.uses_blas else None
         self._workspace = cupy().empty(WORKSPACE_BYTES, np.uint8) if self._blas else None
         self.precision = "full"
 
@@ -52,7 +55,7 @@ class LoadedModule:
             self._built.is_checked = True
 
     def allow_tf32(self) -> None:
-        """Only products that go through our own cuBLAS handle can use it."""
+        """Let products use TF32. Only those that go through our own cuBLAS handle can."""
         if self._blas and self._module.dtype == "float32" and self._device.has_tf32:
             self.precision = "mixed"
 
@@ -72,7 +75,7 @@ class LoadedModule:
                 self._multiply(list(map(self._array, launch.arrays)), launch.transposed)
 
     def captured(self, launches: Iterable[Launch | BlasProduct], stream: Any, call: Array) -> Any:
-        """A graph of these launches, or None. Plain launches are slower, and give the same bits."""
+        """Capture launches in a graph, or return None. Plain launches give the same bits."""
         if self._module.uses_blas and not self._blas:  # CuPy cannot capture cuBLAS
             return None
         try:
@@ -91,8 +94,10 @@ class LoadedModule:
             uses_tf32 = self.precision == "mixed"
             self._blas.multiply(arrays, transposed, self._workspace, uses_tf32=uses_tf32)
         else:  # on stacks of matrices, CuPy never uses TF32
-            left, right = (m.mT if turns else m for m, turns in zip(arrays, transposed))
-            cupy().matmul(left, right, out=arrays[2])
+            left, right, result = arrays
+            left = left.mT if transposed[0] else left
+            right = right.mT if transposed[1] else right
+            cupy().matmul(left, right, out=result)
 
     def _array(self, key: object) -> Array:
         if key in self._module.variables.slots:
@@ -101,7 +106,7 @@ class LoadedModule:
 
 
 def _compiled(module: Module, device: Device) -> dict[str, Any]:
-    """NVRTC runs without the GIL. The longest kernels go first, so that none is left to the end."""
+    """Compile the kernels side by side, since NVRTC releases the GIL. The longest start first."""
     sources = module.sources
 
     def kernel(name: str) -> Any:

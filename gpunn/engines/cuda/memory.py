@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpunn.backend.device import Host
+from gpunn.engines.integers import round_up
 from gpunn.engines.trace.ir import Shape
 from gpunn.interface import Array
 
@@ -13,7 +14,7 @@ _ALIGNMENT = 64  # elements; at least the 256 bytes that cuBLAS likes
 
 
 class Slot(NamedTuple):
-    """Its members lie side by side, so one plain copy moves them all."""
+    """An array's place. All members' copies lie side by side, so one transfer moves them all."""
 
     offset: int
     shape: Shape
@@ -25,7 +26,9 @@ class Slot(NamedTuple):
 
 class Layout:
     def __init__(self, name: str, members: int, alignment: int = _ALIGNMENT) -> None:
-        self.name, self.members, self._alignment = name, members, alignment
+        self.name = name  # of the C pointer to the allocation
+        self.members = members
+        self._alignment = alignment
         self.slots: dict[object, Slot] = {}
         self.elsewhere: dict[object, str] = {}  # C expressions that read as arrays, with no slot
         self.size = 0
@@ -34,15 +37,15 @@ class Layout:
         for key, shape in shapes.items():
             if key not in self.slots:
                 slot = self.slots[key] = Slot(self.size, shape)
-                self.size += -(-self.members * slot.size // self._alignment) * self._alignment
+                self.size += round_up(self.members * slot.size, self._alignment)
 
     def pointer(self, key: object) -> str:
-        """The C expression for `member`'s array."""
+        """Return a C expression for the array of the member that the variable `member` names."""
         if key in self.elsewhere:
             return self.elsewhere[key]
         slot = self.slots[key]
-        own = f" + member * {slot.size}" if self.members > 1 else ""
-        return f"({self.name} + {slot.offset}{own})"
+        member_offset = f" + member * {slot.size}" if self.members > 1 else ""
+        return f"({self.name} + {slot.offset}{member_offset})"
 
     def view(self, allocation: Array, key: object) -> Array:
         slot = self.slots[key]
@@ -51,7 +54,7 @@ class Layout:
 
 
 def variables_layout(shapes: Mapping[str, Shape], members: int) -> Layout:
-    """Every module of a job has this one, so they can share one copy of its variables."""
+    """Lay out a job's variables. All of its modules do so alike, and can share one copy."""
     layout = Layout("variables", members)
     layout.place(shapes)
     return layout
@@ -61,7 +64,8 @@ def upload(pairs: list[tuple[Array, Host]]) -> None:
     """Set each device array, on the current stream. Zeros and repeats need not cross the bus."""
     uploaded: dict[int, Array] = {}
     for target, values in pairs:
-        if not any(values.strides) and not values.flat[0]:
+        is_broadcast_zero = not any(values.strides) and not values.flat[0]
+        if is_broadcast_zero:
             target.data.memset_async(0, target.nbytes)
         elif id(values) in uploaded and uploaded[id(values)].shape == target.shape:
             target.data.copy_from_device_async(uploaded[id(values)].data, target.nbytes)

@@ -16,7 +16,7 @@ from gpunn.engines.trace.ir import Shape
 from gpunn.errors import CompileError
 from gpunn.forking import cached_property
 
-_MOST_MEMBERS = 2**16 - 1  # the length of that axis
+_MOST_MEMBERS = 2**16 - 1  # CUDA's limit on a grid's second axis
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,18 @@ class Module:
     ) -> None:
         if members > _MOST_MEMBERS:
             raise CompileError(f"At most {_MOST_MEMBERS:,} members can be compiled for CUDA.")
-        self.dtype, self.variables = dtype, variables_layout(variables, members)
+        self.dtype = dtype
+        self.variables = variables_layout(variables, members)
         self.memory = Layout("arena", members)
         self.memory.elsewhere |= {name: self.variables.pointer(name) for name in variables}
-        self._parameters, self._declarations = parameters, declarations
+        self._parameters = parameters
+        self._declarations = declarations
         self._kernels: dict[str, str] = {}
         self.uses_blas = False
 
     @cached_property
     def sources(self) -> dict[str, str]:
-        """Each kernel stands alone, so that they can be compiled side by side."""
+        """A complete source for each kernel, so that they can be compiled side by side."""
         real = "float" if self.dtype == "float32" else "double"
         library = resources.files(__package__).joinpath("library.cuh").read_text("utf-8")
         start = f"typedef {real} real;\nconstexpr int THREADS = {THREADS};\n{library}\n"
@@ -61,8 +63,11 @@ class Module:
         for level in levels:
             products = [work for work in level if isinstance(work, BlasProduct)]
             tasks = [work for work in level if isinstance(work, Task)]
-            launches += [*products, self.add_tasks(kind, tasks)] if tasks else products
-            self.uses_blas |= bool(products)
+            if products:
+                launches += products
+                self.uses_blas = True
+            if tasks:
+                launches.append(self.add_tasks(kind, tasks))
         return launches
 
     def add_tasks(self, kind: str, tasks: list[Task]) -> Launch:
@@ -91,8 +96,10 @@ class Module:
 
 def _indented(source: str) -> str:
     """Lay the pieces out by their braces, for whoever reads a compiler's error."""
-    lines, depth = [], 0
+    lines = []
+    depth = 0
     for line in filter(None, map(str.strip, source.splitlines())):
-        lines.append("    " * (depth - line.startswith("}")) + line)
+        indent = depth - 1 if line.startswith("}") else depth
+        lines.append("    " * indent + line)
         depth += line.count("{") - line.count("}")
     return "\n".join(lines) + "\n"

@@ -15,34 +15,41 @@ def move_stages(
     array: Callable[[Node], str],
     height: int | None,
 ) -> list[Task]:
-    """Tasks to run one after another."""
-    source, width = array(head.args[0]), head.args[0].shape[1]
+    """Return the tasks of a kernel whose head is a move. They must run one after another."""
+    source = array(head.args[0])
+    source_rows, width = head.args[0].shape
 
-    def with_tail(value: str) -> Task:
+    def with_epilogue(value: str) -> Task:
         return elementwise(kernel, statements, f"const real {variable(head)} = {value};", height)
 
     if head.op == "shift":
         column = f"(column + {head.detail})"
         is_within = f"{column} >= 0 && {column} < {width}"
-        return [with_tail(f"{is_within} ? {source}[(size_t)row * {width} + {column}] : 0")]
-    count = head.args[0].shape[0] if head.op == "take" else head.shape[0]
+        return [with_epilogue(f"{is_within} ? {source}[(size_t)row * {width} + {column}] : 0")]
+    table_rows = source_rows if head.op == "take" else head.shape[0]
 
-    def id_of(row: str) -> str:  # it is kept within the table, whatever the row holds
-        return f"min(max((int){array(head.args[1])}[{row}], 0), {count - 1})"
+    def id_of(row: str) -> str:
+        """Ids are clamped, so that a bad one cannot reach outside the table."""
+        return f"min(max((int){array(head.args[1])}[{row}], 0), {table_rows - 1})"
 
     if head.op == "take":
-        return [with_tail(f"{source}[(size_t){id_of('row')} * {width} + column]")]
+        return [with_epilogue(f"{source}[(size_t){id_of('row')} * {width} + column]")]
     result = array(kernel.stores[0])
     store = f"{result}[(size_t)id * {width} + column] = total;"
     stages = [
         each_element(head.shape, f"{result}[index] = 0;"),
         each_element(head.args[0].shape, _by_first_row(head.args[0].shape, source, id_of, store)),
     ]
-    return stages if kernel.is_bare else [*stages, with_tail(f"{result}[index]")]
+    if kernel.has_epilogue:
+        stages.append(with_epilogue(f"{result}[index]"))
+    return stages
 
 
 def merging(shape: Shape, values: str, ids: str, merged: str, first_ids: str) -> Task:
-    """In `merged`, the first row with an id has their sum. Other rows have 0, and an id of -1."""
+    """Sum the rows of `values` that share an id into the first of those rows of `merged`.
+
+    That row gets its id in `first_ids`. Every other row gets zeros, and an id of -1.
+    """
     store = "if (id >= 0) sum = total, first_id = id;"
     code = f"""
         real sum = 0, first_id = -1;
@@ -53,7 +60,7 @@ def merging(shape: Shape, values: str, ids: str, merged: str, first_ids: str) ->
 
 
 def _by_first_row(shape: Shape, values: str, id_of: Callable[[str], str], store: str) -> str:
-    """The first row with an `id` finds the `total` of all that have it, so none needs atomics."""
+    """The first row with an `id` sums all that have it into `total`, so no atomics are needed."""
     rows, width = shape
     return f"""
         const int id = {id_of("row")};

@@ -10,21 +10,23 @@ import numpy as np
 
 from gpunn.backend.device import Host
 from gpunn.engines.base import Job, Stacked
+from gpunn.engines.integers import round_up
 
-_LARGEST_STEP = 32
+_SIGNIFICANT_BITS = 3  # a padded width has no more, so it is less than a quarter wider
+_LARGEST_STEP = 32  # this bounds the work that padding adds to a wide table
 
 
 def padded_width(inputs: int) -> int:
-    """Under a quarter more."""
-    step = min(_LARGEST_STEP, 2 ** max(0, inputs.bit_length() - 3))
-    return -(-inputs // step) * step
+    step = 2 ** max(0, inputs.bit_length() - _SIGNIFICANT_BITS)
+    return round_up(inputs, min(step, _LARGEST_STEP))
 
 
 class Padding:
-    """Adds those rows to a job's variables or their gradients, and removes them again."""
+    """Adds the extra inputs' rows to a job's variables or their gradients, and removes them."""
 
     def __init__(self, job: Job) -> None:
-        self._names, self._inputs = job.input_variables, job.inputs
+        self._names = job.input_variables
+        self._inputs = job.inputs
         self._extra_rows = padded_width(job.inputs) - job.inputs if self._names else 0
         self.job = replace(
             job,
@@ -37,12 +39,15 @@ class Padding:
         if not self._extra_rows:
             return arrays
         widths = (0, 0), (0, self._extra_rows), (0, 0)
-        padded: dict[int, Host] = {}  # by identity, since an array with two names is uploaded once
-        names = self._names & arrays.keys()
-        for array in map(arrays.__getitem__, names):
-            if id(array) not in padded:
-                padded[id(array)] = np.pad(array, widths)
-        return arrays | {name: padded[id(arrays[name])] for name in names}
+        # An array with two names must stay one array, so that it is uploaded only once.
+        padded_by_id: dict[int, Host] = {}
+        result = dict(arrays)
+        for name in self._names & arrays.keys():
+            array = arrays[name]
+            if id(array) not in padded_by_id:
+                padded_by_id[id(array)] = np.pad(array, widths)
+            result[name] = padded_by_id[id(array)]
+        return result
 
     def removed(self, arrays: Stacked) -> Stacked:
         names = self._names & arrays.keys()

@@ -16,7 +16,8 @@ from gpunn.engines.trace.capture import IDS, SUM, VALUES, StepTrace, trace_evalu
 from gpunn.engines.trace.fusion import fuse
 from gpunn.engines.trace.ir import SCALAR, Graph
 
-_ALL_ROWS = sys.maxsize  # as a task's height
+_ALL_ROWS = sys.maxsize  # a task of this height has a single block
+_PACK = 4  # arrays in shared memory are aligned for loads of this many elements
 
 
 class Program:
@@ -38,10 +39,14 @@ class Program:
 
 
 class Steps:
-    """A step's halves as launches, and `all_at_once` if a member is small enough for one block."""
+    """The launches for each half of a step.
+
+    If a member's whole step fits in one block, the launch `all_at_once` takes a whole call.
+    """
 
     def __init__(self, trace: StepTrace, module: Module) -> None:
-        self.trace, self._module = trace, module
+        self.trace = trace
+        self._module = module
         # Other tasks of `adjust` may be writing these, so it reads them from copies.
         self._copies = {name: ("copy", name) for name in [*trace.scalars, "rate"]}
         self.gradients = module.add_levels("gradients", self._first_half(module.memory))
@@ -53,21 +58,22 @@ class Steps:
         )
 
     def _first_half(self, memory: Layout) -> list[Level]:
-        trace, rows, cursor = self.trace, self.trace.rows["x"][0], "call->cursors[member]"
+        trace = self.trace
+        rows = trace.rows["x"][0]
+        cursor = "call->cursors[member]"
         levels = Levels(memory, rows, slice_height(trace.gradients, rows, memory.members))
         self._place_batch(memory, cursor)
         levels.add_by_rows(self._gather(memory, cursor, levels.height), stores=Block._fields)
         levels.add([[self._copy_scalars(memory, cursor)]], stores=self._copies.values())
         levels.add_graph(trace.gradients)
         for table in trace.tables:
-            levels.add(
-                [[merged_by_id(table, memory)]], [SUM + table], [VALUES + table, IDS + table]
-            )
+            merge = merged_by_id(table, memory)
+            levels.add([[merge]], stores=[SUM + table], reads=[VALUES + table, IDS + table])
         return levels.in_order()
 
     def _second_half(self, memory: Layout, cursor: str) -> list[Level]:
         trace = self.trace
-        norm: list[Level] = [[*squared_norm(trace, memory)]] if trace.measures else []
+        norm: list[Level] = [[*squared_norm(trace, memory)]] if trace.needs_norm else []
         updates = updates_in_place(trace.adjust, memory, self._copies, trace.tables)
         return [*norm, [self._log(memory, cursor), *updates]]
 
@@ -79,7 +85,8 @@ class Steps:
 
     def _gather(self, memory: Layout, cursor: str, height: int | None) -> Task:
         """Copy the batch in, as if x, y and the weights were one matrix."""
-        (rows, inputs), (_, targets) = self.trace.rows["x"], self.trace.rows["y"]
+        rows, inputs = self.trace.rows["x"]
+        targets = self.trace.rows["y"][1]
         arrays = ", ".join(map(memory.pointer, Block._fields))
         target = f"*cell({arrays}, {inputs}, {targets}, row, column)"
         source = f"call->batch_cell<{inputs}, {targets}>(member, {cursor}, row, column)"
@@ -96,12 +103,8 @@ class Steps:
         lines = [f"double totals[] = {{{totals}}};", f"call->add_to_log(totals, {cursor}, member);"]
         return on_one_thread(lines)
 
-    def _in_one_block(self) -> Launch | None:
-        """The same tasks in turn, in shared memory, with a barrier for each launch."""
-        trace, memory = self.trace, Layout("own", members=1, alignment=4)
-        used = _inputs(trace.gradients) | _inputs(trace.adjust) | trace.adjust.outputs.keys()
-        variables = {name: shape for name, shape in trace.variables.items() if name in used}
-        memory.place(variables)
+    def _levels_in_one_block(self, memory: Layout) -> list[Level]:
+        trace = self.trace
         self._place_batch(memory, "cursor")
         levels: list[Level] = [
             [self._gather(memory, "cursor", _ALL_ROWS), self._copy_scalars(memory, "cursor")]
@@ -109,7 +112,16 @@ class Steps:
         for kernel in fuse(trace.gradients):
             levels += stages_of(kernel, memory, trace.gradients.dtype, _ALL_ROWS)
         levels += [[merged_by_id(table, memory)] for table in trace.tables]
-        levels += self._second_half(memory, "cursor")
+        return levels + self._second_half(memory, "cursor")
+
+    def _in_one_block(self) -> Launch | None:
+        """Add a kernel that runs every level in turn, in shared memory, if all of it fits there."""
+        trace = self.trace
+        memory = Layout("own", members=1, alignment=_PACK)
+        used = _inputs(trace.gradients) | _inputs(trace.adjust) | trace.adjust.outputs.keys()
+        variables = {name: shape for name, shape in trace.variables.items() if name in used}
+        memory.place(variables)
+        levels = self._levels_in_one_block(memory)
         shared = max(task.shared for level in levels for task in level if isinstance(task, Task))
         if (memory.size + shared) * np.dtype(self._module.dtype).itemsize > SHARED_BYTES:
             return None
@@ -132,7 +144,7 @@ class Steps:
 
 
 def _in_turn(level: Level) -> str:
-    """Each task starts at another warp, so that small ones run side by side."""
+    """Run a level in one block. Each task starts at another warp, so small ones overlap."""
     loops = [
         f"""
         #pragma unroll 1

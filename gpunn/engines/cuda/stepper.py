@@ -4,7 +4,6 @@ Work goes to the caller's current stream, so it keeps its order with the caller'
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from gpunn.engines.cuda.memory import upload, variables_layout
 from gpunn.engines.cuda.program import program_for
 from gpunn.engines.cuda.uploads import Uploads
 from gpunn.engines.forward import FEW_ROWS
-from gpunn.engines.stepper import FixedCode, capacity_for
+from gpunn.engines.stepper import CompiledStepper
 from gpunn.interface import Array, Forward
 
 _NO_WEIGHTS = np.ones(1)
@@ -34,7 +33,8 @@ class _Step:
         self.loaded = LoadedModule(program.module, device, variables)
         if job.precision == "mixed":
             self.loaded.allow_tf32()
-        self._uploads, self._launches = Uploads(job, program.call), program.training.launches
+        self._uploads = Uploads(job, program.call)
+        self._launches = program.training.launches
         self._totals = len(program.training.trace.totals)
         stream = cupy().cuda.Stream(non_blocking=True)  # the default one cannot capture
         self._graph = self.loaded.captured(self._launches, stream, self._uploads.on_device)
@@ -49,32 +49,31 @@ class _Step:
         return log
 
 
-class CudaStepper:
-    name, is_waiting = "compiled", False
+class CudaStepper(CompiledStepper):
+    is_waiting = False
 
     def __init__(self, job: Job, device: Device) -> None:
-        self._job, self._device, self._dtype = job, device, job.dtype
-        shapes = {name: array.shape[1:] for name, array in (job.parameters | job.state).items()}
+        super().__init__(job)
+        self._device = device
+        self._dtype = job.dtype
+        shapes = job.variable_shapes
+        parameter_shapes = {name: shapes[name] for name in job.parameters}
+        self._parameters_end = variables_layout(parameter_shapes, members=1).size
         self._layout = variables_layout(shapes, members=1)
         with device.current():
             self._stream = cupy().cuda.get_current_stream()
             self._variables = cupy().zeros(self._layout.size, job.dtype)
         self._views = {name: self._layout.view(self._variables, name) for name in shapes}
-        self._code = FixedCode(job)
         self._steps: dict[tuple[int, int], _Step] = {}
         self._forwards: dict[tuple[int, bool], CompiledForward] = {}
-
-    @property
-    def precision(self) -> str:
-        is_mixed = any(step.loaded.precision == "mixed" for step in self._steps.values())
-        return "mixed" if is_mixed else "full"
 
     def step(self, x: Array, y: Array, weight: Array | None, rate: float, key: int) -> Any:
         with self._device.current():
             stream = self._follow_stream()
-            step = self._step_for(capacity_for(len(y), self._job.batch), y.shape[1])
+            step = self._step_for(self._capacity_for(len(y)), y.shape[1])
+            # The host's arrays stay there, to be uploaded together.
             batch = [
-                array if isinstance(array, np.ndarray) else self._taken(array)
+                array if isinstance(array, np.ndarray) else self._on_device(array)
                 for array in (as_dense(x), y, _NO_WEIGHTS if weight is None else weight)
             ]
             return step.queue(batch, rate, key, stream)
@@ -84,11 +83,11 @@ class CudaStepper:
             self._follow_stream()
             key = id(function), x.shape[0] <= FEW_ROWS
             if key not in self._forwards:
-                self._code.before_map(function, x.shape[1])
-                members = [{name: array[0] for name, array in self._job.parameters.items()}]
-                job = function, members, x.shape, self._device, self._variables
-                self._forwards[key] = CompiledForward(*job)
-            return self._forwards[key](self._taken(x))[0]
+                self._check_before_map(function, x.shape[1])
+                self._forwards[key] = CompiledForward(
+                    function, [self._job.first_member], x.shape, self._device, self._variables
+                )
+            return self._forwards[key](self._on_device(x))[0]
 
     def read(self, names: Iterable[str]) -> Stacked:
         with self._device.current():
@@ -103,23 +102,24 @@ class CudaStepper:
     def parameter_blocks(self) -> list[Array]:
         with self._device.current():
             self._follow_stream()
-            return [self._variables[: self._layout.slots[next(iter(self._job.state))].offset]]
+            return [self._variables[: self._parameters_end]]
 
     def _follow_stream(self) -> Any:
-        """If the caller has moved to another stream, that waits for our work on the last."""
-        if (stream := cupy().cuda.get_current_stream()).ptr != self._stream.ptr:
+        """Return the current stream. If it is a new one, it first waits for our earlier work."""
+        stream = cupy().cuda.get_current_stream()
+        if stream.ptr != self._stream.ptr:
             stream.wait_event(self._stream.record())
             self._stream = stream
         return stream
 
-    def _taken(self, array: Array) -> Array:
+    def _on_device(self, array: Array) -> Array:
         if isinstance(array, np.ndarray):
             return self._device.put(array.astype(self._dtype, copy=False))
         return self._device.put(array).astype(self._dtype, copy=False)
 
     def _step_for(self, capacity: int, targets: int) -> _Step:
         if (capacity, targets) not in self._steps:
-            self._code.before_step(targets)
-            job = replace(self._job, batch=capacity, targets=targets)
-            self._steps[capacity, targets] = _Step(job, self._device, self._variables)
+            step = _Step(self._job_for_step(capacity, targets), self._device, self._variables)
+            self._steps[capacity, targets] = step
+            self._note_precision(step.loaded.precision)
         return self._steps[capacity, targets]

@@ -1,13 +1,14 @@
-"""Tasks: the CUDA C that some blocks of threads run. These are the kinds with no long sum.
+"""Tasks, which are pieces of CUDA C that some blocks of threads run. Products are in products.py.
 
 A task's code sees `member`, `thread`, and `block`, its own number among the task's blocks. Given a
-`height`, a task has each block take so many whole rows. Every thread reaches every barrier, and no
+`height`, each block of a task takes that many whole rows. Every thread reaches every barrier, and no
 sum uses atomics, so results repeat to the bit.
 """
 
 from dataclasses import dataclass
 
 from gpunn.engines.cuda.expressions import Statements, variable
+from gpunn.engines.integers import ceil_div, next_power_of_two
 from gpunn.engines.trace.fusion import Kernel
 from gpunn.engines.trace.ir import Node, Shape
 
@@ -15,7 +16,7 @@ THREADS = 256
 WARP = 32
 SHARED_BYTES = 48 * 2**10  # what a block may have on any GPU
 BUSY_BLOCKS = 256  # about two for each of a large GPU's multiprocessors
-_MOST_HELD = 16  # values that a thread loads before it stores any
+_MOST_HELD = 16  # a thread that copies loads up to this many values before it stores any
 
 
 @dataclass(frozen=True)
@@ -25,12 +26,8 @@ class Task:
     shared: int = 0  # elements of the `shared` array that it uses
 
 
-def blocks_for(items: int, per_block: int = THREADS) -> int:
-    return -(-items // per_block)
-
-
 def chained(tasks: list[Task]) -> Task:
-    """Tasks of one height, which each block runs one after another on its own rows."""
+    """Join tasks of one height, so that each block runs them one after another on its rows."""
     code = "\n__syncthreads();\n".join(f"{{\n{task.code}\n}}" for task in tasks)
     return Task(tasks[0].blocks, code, max(task.shared for task in tasks))
 
@@ -40,11 +37,11 @@ def on_one_thread(lines: list[str]) -> Task:
 
 
 def each_element(shape: Shape, body: str, height: int | None = None) -> Task:
-    """`body` sees an element's `row` and `column`, and its `index` in the whole."""
+    """Run `body` for each element. It sees the `row`, the `column`, and the flat `index`."""
     blocks, span, size = _spans(shape, height)
     code = f"""
         #pragma unroll 1
-        for (int turn = 0; turn < {blocks_for(span)}; ++turn) {{
+        for (int turn = 0; turn < {ceil_div(span, THREADS)}; ++turn) {{
             {_locate(shape, span)}
             if (at >= {span} || index >= {size}) break;
             {body}
@@ -53,10 +50,11 @@ def each_element(shape: Shape, body: str, height: int | None = None) -> Task:
 
 
 def copying(shape: Shape, source: str, target: str, height: int | None) -> Task:
-    """Set the C expression `target` to `source`, for each element. Its loads overlap."""
+    """Set the C expression `target` to `source`, for each element, with overlapping loads."""
     blocks, span, size = _spans(shape, height)
-    turns = blocks_for(span)
-    held = blocks_for(turns, blocks_for(turns, _MOST_HELD))
+    turns = ceil_div(span, THREADS)
+    rounds = ceil_div(turns, _MOST_HELD)
+    held = ceil_div(turns, rounds)
     code = f"""
         #pragma unroll 1
         for (int first = 0; first < {turns}; first += {held}) {{
@@ -80,6 +78,7 @@ def copying(shape: Shape, source: str, target: str, height: int | None) -> Task:
 def elementwise(
     kernel: Kernel, statements: Statements, find_head: str = "", height: int | None = None
 ) -> Task:
+    """Compute and store a kernel's nodes. `find_head` is code that declares its head's value."""
     known = [kernel.head] if kernel.head else []
     body = f"{find_head}\n{statements.store(kernel.stores, known)}"
     return each_element(kernel.shape, body, height)
@@ -88,13 +87,14 @@ def elementwise(
 def row_pass(kernel: Kernel, statements: Statements, height: int | None) -> Task:
     """A group of neighbouring threads takes each row, and shares its reductions by shuffles."""
     rows, columns = kernel.shape
-    group = min(WARP, 1 << (columns - 1).bit_length())
+    group = min(WARP, next_power_of_two(columns))
     height = min(rows, height or THREADS // group)
     each_column = f"for (int column = lane; column < {columns}; column += {group})"
     code = ""
     known: list[Node] = []
     for reduction in kernel.reductions:
-        total, operand = variable(reduction), reduction.args[0]
+        total = variable(reduction)
+        operand = reduction.args[0]
         is_sum = reduction.op == "row_sum"
         combine = "{} + {}" if is_sum else "maximum({}, {})"
         shuffled = f"__shfl_xor_sync(0xffffffffu, {total}, gap)"
@@ -127,20 +127,20 @@ def row_pass(kernel: Kernel, statements: Statements, height: int | None) -> Task
                 }}
             }}
         }}"""
-    return Task(blocks_for(rows, height), code)
+    return Task(ceil_div(rows, height), code)
 
 
 def _spans(shape: Shape, height: int | None) -> tuple[int, int, int]:
-    """The number of blocks, of elements in each, and of elements in all."""
+    """Count the blocks, the elements in each block, and the elements in all."""
     rows, columns = shape
     span = min(height, rows) * columns if height else THREADS
-    return blocks_for(rows * columns, span), span, rows * columns
+    return ceil_div(rows * columns, span), span, rows * columns
 
 
 def _locate(shape: Shape, span: int) -> str:
-    """Which element a thread has in this `turn`. Its row is a real one, even past the end."""
+    """Declare a thread's element in this `turn`. Past the end, its `row` is the last one."""
     rows, columns = shape
-    whole = "unsigned" if rows * columns < 2**31 else "size_t"  # which divides more slowly
+    ctype = "unsigned" if rows * columns < 2**31 else "size_t"  # size_t divides more slowly
     return f"""
-        const {whole} at = turn * THREADS + thread, index = ({whole})block * {span} + at;
-        const int row = min(index / {columns}, ({whole}){rows - 1}), column = index % {columns};"""
+        const {ctype} at = turn * THREADS + thread, index = ({ctype})block * {span} + at;
+        const int row = min(index / {columns}, ({ctype}){rows - 1}), column = index % {columns};"""

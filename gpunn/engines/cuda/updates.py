@@ -1,4 +1,4 @@
-"""The second half of a step, as tasks: what `adjust` needs beyond the sums, and then `adjust`."""
+"""The second half of a step, as tasks: merging tables' gradients, the norm, and `adjust`."""
 
 from collections.abc import Collection, Mapping
 from itertools import accumulate
@@ -6,18 +6,19 @@ from itertools import accumulate
 from gpunn.engines.cuda.expressions import Statements
 from gpunn.engines.cuda.memory import Layout
 from gpunn.engines.cuda.moves import merging
-from gpunn.engines.cuda.tasks import THREADS, WARP, Task, blocks_for, each_element, elementwise
+from gpunn.engines.cuda.tasks import THREADS, WARP, Task, each_element, elementwise
+from gpunn.engines.integers import ceil_div
 from gpunn.engines.trace.capture import IDS, SUM, VALUES, StepTrace
 from gpunn.engines.trace.fusion import Kernel, fuse_in_place
 from gpunn.engines.trace.ir import Graph, Node, name_of
 from gpunn.interface import NORM_UNIT, SQUARED_NORM
 
-_NORM_PARTS = 64  # about so many at most, since each thread of `adjust` adds them all up
+_NORM_PARTS = 64  # the norm has about this many parts at most, since each thread adds them all up
 _NORM_PART = 16 * THREADS  # the fewest squares that are worth a block
 
 
 def merged_by_id(table: str, memory: Layout) -> Task:
-    """A table's gradient, with one row for each id that the batch has."""
+    """Merge a table's gradient, so that each id in the batch has one row."""
     shape = memory.slots[VALUES + table].shape
     memory.place({SUM + table: shape, ("first ids", table): (shape[0], 1)})
     keys = VALUES + table, IDS + table, SUM + table, ("first ids", table)
@@ -25,11 +26,11 @@ def merged_by_id(table: str, memory: Layout) -> Task:
 
 
 def squared_norm(trace: StepTrace, memory: Layout) -> list[Task]:
-    """Each block sums some of one gradient's squares, and the norm reads as their total."""
+    """Each block sums some of one gradient's squares. Whatever reads the norm adds those up."""
     names = [*trace.gradient_shapes, *(SUM + table for table in trace.tables)]
     sizes = [memory.slots[name].size for name in names]
-    part = max(_NORM_PART, blocks_for(sum(sizes), _NORM_PARTS))
-    counts = [blocks_for(size, part) for size in sizes]
+    part = max(_NORM_PART, ceil_div(sum(sizes), _NORM_PARTS))
+    counts = [ceil_div(size, part) for size in sizes]
     key = "norm parts", sum(counts)
     memory.place({key: (1, sum(counts))})
     memory.elsewhere[SUM + SQUARED_NORM] = f"Total<{sum(counts)}>{{{memory.pointer(key)}}}"
@@ -51,13 +52,14 @@ def squared_norm(trace: StepTrace, memory: Layout) -> list[Task]:
             __syncthreads();"""
         return Task(blocks, code, THREADS // WARP)
 
-    return list(map(task, names, sizes, counts, accumulate(counts, initial=0)))
+    firsts = accumulate(counts, initial=0)
+    return list(map(task, names, sizes, counts, firsts))
 
 
 def updates_in_place(
     graph: Graph, memory: Layout, copies: Mapping[str, object], tables: Collection[str] = ()
 ) -> list[Task]:
-    """`copies` has the keys of the inputs that are read from somewhere other than their own."""
+    """Return an elementwise graph's tasks. An input in `copies` is read from its copy."""
 
     def array(node: Node) -> str:
         is_copied = node.op == "input" and node.detail in copies

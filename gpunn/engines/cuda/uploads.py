@@ -11,7 +11,8 @@ from gpunn.engines.base import ABSENT, Block, Job
 from gpunn.engines.cuda.call import CallFormat
 from gpunn.interface import Array
 
-_MOST_QUEUED, _MOST_PINNED_BYTES = 64, 2**26  # the host waits only if it is so far ahead
+_MOST_QUEUED = 64  # the host waits only when it is this many steps ahead of the device
+_MOST_PINNED_BYTES = 2**26  # or sooner if batches are large, since pinned memory is scarce
 _CALL_BYTES = 256  # room for a call of one step
 
 
@@ -23,19 +24,23 @@ class _Pinned:
         self.sent = cupy().cuda.Event(disable_timing=True)
         content = np.frombuffer(self.memory, record, count=1)[0]
         content["call"] = 0
-        self.words, steps = call.parts(content["call"][: call.size(1)])
-        self.rate, self.keys = steps["rate"], steps["keys"]
-        self.order, self.batch = content["order"], [content[name] for name in Block._fields]
+        self.header, steps = call.views(content["call"][: call.size(1)])
+        self.rate = steps["rate"]
+        self.keys = steps["keys"]
+        self.order = content["order"]
+        self.batch = [content[name] for name in Block._fields]
 
 
 class Uploads:
-    """For one size of batch. A step's kernels read `on_device`, which starts with their call."""
+    """Uploads batches of one size. Kernels read `on_device`, which starts with their call."""
 
     def __init__(self, job: Job, call: CallFormat) -> None:
+        # x comes last, so that the upload can stop short of it when it is on the device already.
         widths = {"weight": 1, "y": job.targets, "x": job.inputs}
         fields: list[Any] = [("call", "u1", _CALL_BYTES), ("order", "i4", job.batch)]
         fields += [(name, job.dtype.str, (job.batch, width)) for name, width in widths.items()]
-        self._record, self._call = np.dtype(fields, align=True), call
+        self._record = np.dtype(fields, align=True)
+        self._call = call
         self.on_device = cupy().empty(self._record.itemsize, np.uint8)
         self._offsets = {name: field[1] for name, field in (self._record.fields or {}).items()}
         self._numbers = np.arange(job.batch, dtype=np.int32)
@@ -46,9 +51,13 @@ class Uploads:
         self, batch: list[Array | Host], log: Array, rate: float, key: int, stream: Any
     ) -> None:
         """`batch` is x, y and the weights. Those that are on the device are read where they lie."""
-        pinned, rows, start = self._free_memory(), len(batch[0]), self.on_device.data.ptr
-        pinned.order[:rows], pinned.order[rows:] = self._numbers[:rows], ABSENT
-        addresses, size = [], self._offsets["weight"]
+        pinned = self._unused_memory()
+        rows, inputs = batch[0].shape
+        start = self.on_device.data.ptr
+        pinned.order[:rows] = self._numbers[:rows]
+        pinned.order[rows:] = ABSENT
+        addresses = []
+        size = self._offsets["weight"]  # the call and the order are always sent
         for name, array, place in zip(Block._fields, batch, pinned.batch):
             if isinstance(array, np.ndarray):
                 place[:rows] = array
@@ -56,19 +65,21 @@ class Uploads:
                 size = max(size, self._offsets[name] + place.nbytes)
             else:
                 addresses.append(array.data.ptr)
-        order, inputs = start + self._offsets["order"], batch[0].shape[1]
-        pinned.words[:] = *addresses, order, log.data.ptr, 0, 0, 1, inputs
-        pinned.rate[0], pinned.keys[0] = rate, key
+        order = start + self._offsets["order"]
+        # These are the fields of a CallHeader, for one step. Making one would take longer.
+        pinned.header[:] = *addresses, order, log.data.ptr, 0, 0, 1, inputs
+        pinned.rate[0] = rate
+        pinned.keys[0] = key
         self.on_device.data.copy_from_host_async(pinned.memory.ptr, size, stream)
         pinned.sent.record(stream)
         self._queued.append(pinned)
 
     def __del__(self) -> None:
-        """Or CuPy would hand the pinned memory out again before the device had read it."""
+        """Wait for the last upload, or CuPy could reuse its pinned memory too soon."""
         with contextlib.suppress(Exception):  # there may be none, or CUDA may have failed
             self._queued[-1].sent.synchronize()
 
-    def _free_memory(self) -> _Pinned:
+    def _unused_memory(self) -> _Pinned:
         if len(self._queued) < self._most_queued:
             return _Pinned(self._record, self._call)
         self._queued[0].sent.synchronize()

@@ -15,17 +15,20 @@ from gpunn.engines.trace.traced import Traced
 from gpunn.engines.trace.tracer import Tracer
 from gpunn.errors import TraceError
 from gpunn.forking import cached_property
-from gpunn.interface import SQUARED_NORM, USES, Arrays, Evaluate, Forward, Rows
+from gpunn.interface import SQUARED_NORM, USES, Arrays, Evaluate, Forward, Rows, Update
 
 SUM = "sum."  # prefixes the outputs of `gradients`, which are inputs of `adjust`
-# A table's gradient is instead a row for each of the batch's, with its id, or -1 if it is absent.
-VALUES, IDS = "values.", "ids."
-_ODD_ROW_COUNTS = 10_007, 10_009  # unlike any other size in a trace
+# A table is a parameter whose rows are looked up by id. Its gradient is two outputs, each with a
+# row for every row of the batch: the values, and the id that they belong to, or -1 if absent.
+VALUES = "values."
+IDS = "ids."
+ROW_INPUTS = ("x", "y", "weight", "position")  # the fields of Rows that have the batch's rows
+_PROBE_ROW_COUNTS = 10_007, 10_009  # primes, which no other size in a trace is likely to equal
 
 
 @dataclass(frozen=True)
 class StepTrace:
-    """Equal to another when its text is, so that it can key a cache of compiled code."""
+    """A traced step. Traces with equal text are equal, so one can key a cache of compiled code."""
 
     text: str
     gradients: Graph = field(compare=False)
@@ -35,7 +38,8 @@ class StepTrace:
     updates: dict[str, Graph] = field(compare=False)  # their amount comes in as "rate"
 
     @cached_property
-    def measures(self) -> bool:
+    def needs_norm(self) -> bool:
+        """Whether `adjust` reads the squared norm of the whole gradient."""
         return any(node.detail == SUM + SQUARED_NORM for node in self.adjust.live())
 
     @property
@@ -45,8 +49,9 @@ class StepTrace:
 
     @property
     def gradient_shapes(self) -> dict[str, Shape]:
-        """Of the other parameters' sums."""
-        return {n: s for n, s in self.sums.items() if n.removeprefix(SUM) in self.variables}
+        """The shape of each gradient that is not a table's."""
+        sums = self.sums.items()
+        return {name: shape for name, shape in sums if name.removeprefix(SUM) in self.variables}
 
     @property
     def is_sparse(self) -> bool:
@@ -66,7 +71,9 @@ class StepTrace:
         """The sums that are logged at each step, since they are no parameter's gradient."""
         owners = {name: name.removeprefix(SUM).removesuffix(USES) for name in self.sums}
         totals = [name for name, owner in owners.items() if owner not in self.variables]
-        return totals + [SUM + SQUARED_NORM] * self.measures
+        if self.needs_norm:
+            totals.append(SUM + SQUARED_NORM)
+        return totals
 
     @property
     def scalars(self) -> list[str]:
@@ -85,60 +92,85 @@ class ForwardTrace:
     x: Shape = field(compare=False)
 
 
-def _remembered(trace: Callable[[Job, int], StepTrace]) -> Callable[[Job, int], StepTrace]:
-    """Tracing takes a millisecond or two, which shows beside a small job."""
-    slot: Callable[[Any], list[StepTrace]] = functools.lru_cache(maxsize=32)(lambda key: [])
+def _cached_by_job_key(trace: Callable[[Job, int], StepTrace]) -> Callable[[Job, int], StepTrace]:
+    """Reuse the traces of jobs that have a key. Tracing takes a millisecond or two."""
+
+    # A job cannot be an argument here: it is not hashable, and the cache would keep its arrays.
+    @functools.lru_cache(maxsize=32)
+    def cache_entry(*key: object) -> list[StepTrace]:
+        return []
 
     @functools.wraps(trace)
-    def remembering(job: Job, rows: int) -> StepTrace:
-        shapes = tuple((name, a.shape[1:]) for name, a in (job.parameters | job.state).items())
-        form = job.batch, job.targets, job.dtype, job.is_sparse, job.is_shared, job.measures
-        found = slot((job.key, shapes, form, rows)) if job.key else []
-        if not found:
-            found.append(trace(job, rows))
-        return found[0]
+    def cached(job: Job, rows: int) -> StepTrace:
+        if not job.key:
+            return trace(job, rows)
+        shapes = tuple(job.variable_shapes.items())
+        flags = job.is_sparse, job.is_shared, job.measures
+        entry = cache_entry(job.key, shapes, job.batch, job.targets, job.dtype, flags, rows)
+        if not entry:
+            entry.append(trace(job, rows))
+        return entry[0]
 
-    return remembering
+    return cached
 
 
-@_remembered
+@_cached_by_job_key
 def trace_step(job: Job, rows: int) -> StepTrace:
-    """Both halves of a step, with `gradients` taking `rows` rows at a time, and the updates."""
-    gradients, adjust = _trace_sums(job, job.step.gradients, rows), Tracer(job.dtype)
-    updates = {name: Tracer(job.dtype) for name in job.updates}
-    with _explained():
-        sums = {n.removeprefix(SUM): adjust.input(n, s.shape) for n, s in gradients.outputs.items()}
-        for name in () if job.is_shared else job.parameters:
-            if name + USES in sums and sums[name].shape[0] > job.batch:
-                _keep_rows_apart(gradients, name)
-                sums[name + USES] = adjust.ones(sums[name].shape)
-        if job.measures:
-            sums[SQUARED_NORM] = adjust.input(SUM + SQUARED_NORM, SCALAR)
-        rate = adjust.input("rate", SCALAR)
-        _output(adjust, job.step.adjust(_variables(job, adjust), sums, rate, adjust))
-        for name, xp in updates.items():
-            _output(xp, job.updates[name](_variables(job, xp), xp.input("rate", SCALAR), xp))
-    return _assembled(job, rows, gradients, adjust.graph, {n: x.graph for n, x in updates.items()})
+    """Trace both halves of a step, and the updates. `gradients` takes `rows` rows at a time."""
+    gradients = _trace_checked_sums(job, job.step.gradients, rows)
+    with _as_trace_error():
+        adjust = _trace_adjust(job, gradients)
+        updates = {name: _trace_update(job, update) for name, update in job.updates.items()}
+    return _step_trace(job, rows, gradients, adjust, updates)
 
 
-@_remembered
+@_cached_by_job_key
 def trace_evaluation(job: Job, rows: int) -> StepTrace:
-    """`job.evaluate` as a step that adjusts nothing, so that a back end runs it as it does one.
+    """Trace `job.evaluate` as a step that adjusts nothing, so that back ends can run it as one.
 
     The variables are those of the job's step, in the same order, so they lie in the same places.
     """
     assert job.evaluate is not None
-    return _assembled(job, rows, _trace_sums(job, job.evaluate, rows), Graph(job.dtype.name), {})
+    sums = _trace_checked_sums(job, job.evaluate, rows)
+    return _step_trace(job, rows, sums, adjust=Graph(job.dtype.name), updates={})
 
 
-def _keep_rows_apart(gradients: Graph, name: str) -> None:
-    """Stop short of adding a table's gradient up by id, which would touch each of its rows."""
-    del gradients.outputs[SUM + name + USES]
-    xp, (total,) = Tracer(np.dtype(gradients.dtype)), gradients.outputs.pop(SUM + name).args
+def _trace_adjust(job: Job, gradients: Graph) -> Graph:
+    """Trace the second half of a step. This also rewrites the tables' outputs in `gradients`."""
+    xp = Tracer(job.dtype)
+    sums = {
+        name.removeprefix(SUM): xp.input(name, node.shape)
+        for name, node in gradients.outputs.items()
+    }
+    for name in job.parameters:
+        # Other processes look up other rows, so a shared job needs the dense gradient.
+        is_table = name + USES in sums and sums[name].shape[0] > job.batch and not job.is_shared
+        if is_table:
+            _output_table_rows(gradients, name)
+            sums[name + USES] = xp.ones(sums[name].shape)  # only used rows will be adjusted
+    if job.measures:
+        sums[SQUARED_NORM] = xp.input(SUM + SQUARED_NORM, SCALAR)
+    rate = xp.input("rate", SCALAR)
+    _output(xp, job.step.adjust(_variables(job, xp), sums, rate, xp))
+    return xp.graph
+
+
+def _trace_update(job: Job, update: Update) -> Graph:
+    xp = Tracer(job.dtype)
+    _output(xp, update(_variables(job, xp), xp.input("rate", SCALAR), xp))
+    return xp.graph
+
+
+def _output_table_rows(gradients: Graph, table: str) -> None:
+    """Output the operands of a table's `sum_by_id`, since its result has every row of the table."""
+    del gradients.outputs[SUM + table + USES]
+    (sum_by_id,) = gradients.outputs.pop(SUM + table).args
+    xp = Tracer(np.dtype(gradients.dtype))
     xp.graph = gradients
-    values, ids = (Traced(xp, node) for node in total.args)
-    xp.output(VALUES + name, values)
-    xp.output(IDS + name, xp.where(xp.input("weight", ids.node.shape) > 0, ids, -1.0))
+    values, ids = (Traced(xp, node) for node in sum_by_id.args)
+    xp.output(VALUES + table, values)
+    is_present = xp.input("weight", ids.node.shape) > 0
+    xp.output(IDS + table, xp.where(is_present, ids, -1.0))
 
 
 def _row_shapes(job: Job, rows: int) -> dict[str, Shape]:
@@ -147,7 +179,7 @@ def _row_shapes(job: Job, rows: int) -> dict[str, Shape]:
 
 
 def _variables(job: Job, xp: Tracer) -> Arrays:
-    return {n: xp.input(n, a.shape[1:]) for n, a in (job.parameters | job.state).items()}
+    return {name: xp.input(name, shape) for name, shape in job.variable_shapes.items()}
 
 
 def _output(xp: Tracer, arrays: Arrays, prefix: str = "") -> None:
@@ -155,31 +187,32 @@ def _output(xp: Tracer, arrays: Arrays, prefix: str = "") -> None:
         xp.output(prefix + name, array)
 
 
-def _trace_sums(job: Job, function: Evaluate, rows: int) -> Graph:
-    graph = _traced(job, function, rows)
-    require_independent_rows(graph, ("x", "y", "weight", "position"))
+def _trace_checked_sums(job: Job, function: Evaluate, rows: int) -> Graph:
+    graph = _trace_sums(job, function, rows)
+    require_independent_rows(graph, ROW_INPUTS)
     if job.key is None:  # only users' own functions have no key
-        require_same_work(*(_traced(job, function, count) for count in _ODD_ROW_COUNTS))
+        require_same_work(*(_trace_sums(job, function, count) for count in _PROBE_ROW_COUNTS))
     return graph
 
 
-def _traced(job: Job, function: Evaluate, rows: int) -> Graph:
+def _trace_sums(job: Job, function: Evaluate, rows: int) -> Graph:
     xp = Tracer(job.dtype)
     kinds: dict[str, Kind] = {"position": "uint", "key": "uint"}
-    kinds["x"] = "sparse" if job.is_sparse else "float"
+    if job.is_sparse:
+        kinds["x"] = "sparse"
     fields = {
         name: xp.input(name, shape, kinds.get(name, "float"))
         for name, shape in _row_shapes(job, rows).items()
     }
-    with _explained():
+    with _as_trace_error():
         _output(xp, function(_variables(job, xp), Rows(**fields), xp), SUM)
     return xp.graph
 
 
-def _assembled(
+def _step_trace(
     job: Job, rows: int, sums: Graph, adjust: Graph, updates: dict[str, Graph]
 ) -> StepTrace:
-    shapes = {name: array.shape[1:] for name, array in (job.parameters | job.state).items()}
+    shapes = job.variable_shapes
     fields = _row_shapes(job, rows)
     text = "\n".join(map(str, [shapes, fields, sums, adjust, *updates, *updates.values()]))
     return StepTrace(text, sums, adjust, shapes, fields, updates)
@@ -190,14 +223,14 @@ def trace_forward(
 ) -> ForwardTrace:
     shapes = {name: array.shape for name, array in parameters.items()}
     xp = Tracer(dtype)
-    with _explained():
+    with _as_trace_error():
         traced = {name: xp.input(name, shape) for name, shape in shapes.items()}
         xp.output("result", forward(traced, xp.input("x", x), xp))
     return ForwardTrace(f"{shapes}\n{xp.graph}", xp.graph, shapes, x)
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _as_trace_error() -> Iterator[None]:
     try:
         yield
     except (TypeError, AttributeError) as error:  # such as np.tanh(z) or z.clip(0)

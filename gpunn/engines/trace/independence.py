@@ -5,7 +5,7 @@ Compiled code pads a batch and shares it out between threads, so it sees other r
 
 from collections.abc import Collection
 
-from gpunn.engines.trace.ir import Graph, Node, sums_rows
+from gpunn.engines.trace.ir import Graph, Node, sums_rows, transposes_right
 from gpunn.errors import TraceError
 
 _REASON = (
@@ -16,14 +16,14 @@ _REASON = (
 
 def require_independent_rows(graph: Graph, row_inputs: Collection[str]) -> None:
     """Refuse a sum over rows that flows back into rows, or into another such sum."""
-    by_row: set[Node] = set()
-    summed: set[Node] = set()
+    by_row: set[Node] = set()  # these have a row for each row of the batch
+    summed: set[Node] = set()  # these depend on a sum over the batch
     for node in graph.live():
         reads_rows = not by_row.isdisjoint(node.args)
         reads_sums = not summed.isdisjoint(node.args)
         if reads_rows and reads_sums:
             raise TraceError(f"A sum over rows is used in each row's value. {_REASON}")
-        if reads_rows and node.op == "matmul" and node.args[1] in by_row and node.detail[1]:
+        if transposes_right(node) and node.args[1] in by_row:
             raise TraceError(f"A product pairs rows with other rows. {_REASON}")
         if node.op == "take" and node.args[0] in by_row:
             raise TraceError(f"A row is taken from among the other rows. {_REASON}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeGuard
 
 Shape: TypeAlias = tuple[int, int]
 # A graph has one float type, and uint is uint32. Sparse floats can only be a product's left side.
@@ -13,7 +13,9 @@ COMPARISONS = {"less", "less_equal", "equal", "not_equal"}
 ROW_REDUCTIONS = {"row_sum", "row_max"}
 # `shift` moves columns, `take` picks rows by their ids, and `sum_by_id` adds rows up by theirs.
 MOVES = {"shift", "take", "sum_by_id"}
-HEADS = {"matmul", "column_sum", *MOVES}  # these read other places, so their operands are in memory
+# Each of these starts a kernel. They are not elementwise, so their operands must be in memory.
+HEADS = {"matmul", "column_sum", *MOVES}
+# These take many instructions, so a result is stored rather than computed twice.
 COSTLY = {"divide", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "pow"}
 
 
@@ -21,8 +23,12 @@ COSTLY = {"divide", "sqrt", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos"
 class Node:
     """One operation. Operands broadcast along any axis of length 1.
 
-    `detail` is an input's or output's name, a constant's value, which sides of a product are
-    transposed, or the operand's column that a shift starts from. Columns beyond the operand are 0.
+    `detail` depends on the operation:
+
+    - For an input or an output, it is the name.
+    - For a constant, it is the value.
+    - For a product, it is a pair that says whether the left and the right operand are transposed.
+    - For a shift, it is the operand's column that comes first. Columns beyond the operand are 0.
     """
 
     number: int
@@ -57,7 +63,7 @@ class Graph:
         return node
 
     def live(self) -> list[Node]:
-        """The nodes that some output needs."""
+        """List the nodes that some output needs, operands first."""
         return ancestors(self.outputs.values())
 
     def __str__(self) -> str:
@@ -65,8 +71,9 @@ class Graph:
 
 
 def ancestors(roots: Iterable[Node]) -> list[Node]:
-    """`roots` and all that they are computed from, operands first."""
-    found, pending = set(), list(roots)
+    """List `roots` and all that they are computed from, operands first."""
+    found = set()
+    pending = list(roots)
     while pending:
         node = pending.pop()
         if node not in found:
@@ -75,18 +82,36 @@ def ancestors(roots: Iterable[Node]) -> list[Node]:
     return sorted(found, key=lambda node: node.number)
 
 
-def product_sizes(node: Node) -> tuple[int, int, int]:
-    """(rows, columns, depth) of a matmul."""
-    return *node.shape, node.args[0].shape[0 if node.detail[0] else 1]
+class ProductSizes(NamedTuple):
+    rows: int
+    columns: int
+    depth: int  # the number of terms in each sum
+
+
+def product_sizes(product: Node) -> ProductSizes:
+    left_rows, left_columns = product.args[0].shape
+    return ProductSizes(*product.shape, left_rows if transposes_left(product) else left_columns)
+
+
+def transposes_left(node: Node) -> bool:
+    """Whether a node is a product of the form a.T @ b, which sums over the rows of both."""
+    return node.op == "matmul" and node.detail[0]
+
+
+def transposes_right(node: Node) -> bool:
+    """Whether a node is a product of the form a @ b.T."""
+    return node.op == "matmul" and node.detail[1]
+
+
+def is_dense_product(node: Node | None) -> TypeGuard[Node]:
+    return node is not None and node.op == "matmul" and node.args[0].kind != "sparse"
 
 
 def name_of(node: Node) -> object:
-    """What a node's memory is found by: an input's or output's name, or else the node."""
+    """Return the key of a node's memory: an input's or output's name, or else the node itself."""
     return node.detail if node.op in ("input", "output") else node
 
 
 def sums_rows(node: Node | None) -> bool:
-    """Whether it adds its operands' rows up."""
-    if node is None:
-        return False
-    return node.op in ("column_sum", "sum_by_id") or (node.op == "matmul" and node.detail[0])
+    """Whether a node adds up the rows of its operands."""
+    return node is not None and (node.op in ("column_sum", "sum_by_id") or transposes_left(node))
