@@ -26,7 +26,6 @@ from gpunn.engines.integers import ceil_div, next_power_of_two, round_down
 from gpunn.engines.trace.ir import COSTLY, Node, product_sizes
 
 _UNROLL = 4  # values of k in one turn of the innermost loop
-_NEAR_BYTES = 32 * 1024
 _FEW_TILES = 4  # a panel that no more tiles than this read is not worth packing
 _SHORT_EPILOGUE = 8  # an epilogue of up to this many cheap operations is unrolled over the tile
 _COSTLY_OPERATIONS = 8  # a costly operation counts as this many cheap ones
@@ -91,7 +90,7 @@ class _Panels:
             return True
         target = self._f.target
         stride = row_stride(self._right.node.shape[1], target)
-        fits_in_l1 = stride * self._depth * target.itemsize <= _NEAR_BYTES
+        fits_in_l1 = stride * self._depth * target.itemsize <= target.processor.l1_bytes
         is_one_panel = stride <= self._panel_columns
         return not (fits_in_l1 or is_one_panel) and self._rows > _FEW_TILES * self._height
 
