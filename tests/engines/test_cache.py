@@ -95,5 +95,6 @@ def test_a_user_with_no_home_folder_can_compile(monkeypatch):
 
 def test_it_can_be_turned_off(folder, monkeypatch):
     monkeypatch.setenv("GPUNN_CACHE", "0")
+    monkeypatch.setattr(cache, "_source_digest", lambda: pytest.fail("the source was read"))
     as_if_in_a_new_process()
     assert not folder.exists()

@@ -119,6 +119,21 @@ def test_without_llvm_auto_warns_and_compiled_raises(monkeypatch):
         gpunn.train(*blobs(), engine="compiled", **QUICK)
 
 
+def test_a_failure_to_link_is_a_compile_error(monkeypatch):
+    code = jit.object_file("define void @f() {\n ret void\n}", jit.host())
+    with pytest.raises(gpunn.CompileError, match="g is missing"):
+        jit.Library([code], jit.host()).function("g", 0)
+    with pytest.raises(gpunn.CompileError, match="not valid"):
+        jit.Library([b"no object file"], jit.host())
+
+    def refuse(*_):
+        raise RuntimeError("no executable memory")
+
+    monkeypatch.setattr(jit._llvm(), "create_mcjit_compiler", refuse)
+    with pytest.raises(gpunn.CompileError, match="no executable memory"):
+        jit.Library([code], jit.host())
+
+
 def test_code_is_cached_by_what_the_trace_says():
     slope = 0.25
     activation = Custom(lambda z, xp: xp.maximum(z, slope * z))
@@ -144,8 +159,6 @@ def test_the_callers_denormals_survive():
 
 
 def test_engines_name_no_network_maths():
+    words = "relu|gelu|softmax|sigmoid|adam|sgd|momentum|entropy|bias|biases|dropout|layernorm"
     for path in (ROOT / "gpunn" / "engines").rglob("*.py"):
-        names = re.findall(
-            r"\b(?:relu|softmax|sigmoid|adam|sgd|entropy)\b", path.read_text().lower()
-        )
-        assert not names, path
+        assert not re.findall(rf"\b(?:{words})\b", path.read_text().lower()), path

@@ -15,21 +15,19 @@ import platformdirs
 from gpunn.backend.selection import environment_flag
 from gpunn.files import write_atomically
 
-_MOST_BYTES = 2**26
-_OTHERS_MAY_WRITE = 0o022
+_MOST_BYTES = 2**26  # beyond this, the files that have gone unused for longest are removed
+_OTHERS_MAY_WRITE = 0o022  # the permission bits for the group and for everyone else
 
 
 def kept(key: str, compile_objects: Callable[[], list[bytes]]) -> list[bytes]:
-    """A program's object files. `key` must hold all that they depend on, but for gpunn's source."""
-    try:
-        is_wanted = environment_flag("GPUNN_CACHE", default=True)
-        name = hashlib.sha256(_source_digest() + key.encode()).hexdigest()
-        path = _private_folder() / f"{name}.zip" if is_wanted else None
-    except (OSError, RuntimeError):  # the latter if this user has no home folder
-        path = None
+    """Read a program's object files from the cache, or else compile and store them.
+
+    `key` must describe all that they depend on, except for gpunn's own source.
+    """
+    path = _path_for(key)
     if path is None:
         return compile_objects()
-    with contextlib.suppress(Exception):  # damage can raise nearly anything
+    with contextlib.suppress(Exception):  # a damaged file can raise nearly anything
         return _read(path)
     objects = compile_objects()
     with contextlib.suppress(OSError):
@@ -38,18 +36,30 @@ def kept(key: str, compile_objects: Callable[[], list[bytes]]) -> list[bytes]:
     return objects
 
 
+def _path_for(key: str) -> Path | None:
+    """Return None if the cache is turned off, or cannot be used."""
+    if not environment_flag("GPUNN_CACHE", default=True):
+        return None
+    try:
+        name = hashlib.sha256(_source_digest() + key.encode()).hexdigest()
+        return _private_folder() / f"{name}.zip"
+    except (OSError, RuntimeError):  # the latter means that this user has no home folder
+        return None
+
+
 @functools.cache
 def _source_digest() -> bytes:
-    """Of the code that writes machine code. It can change while the version number does not."""
+    """Hash the code generator's source, which can change while the version number does not."""
     engines = Path(__file__).parents[1]
-    sources = sorted([*engines.glob("cpu/*.py"), *engines.glob("trace/*.py")])
+    patterns = "cpu/*.py", "trace/*.py", "integers.py"
+    sources = sorted(source for pattern in patterns for source in engines.glob(pattern))
     if not sources:
         raise FileNotFoundError("gpunn's source is not in a folder")
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).digest()
 
 
 def _private_folder() -> Path:
-    """What is in it gets run, so no other user may be able to write there."""
+    """Return the cache's folder. Its contents get run, so no other user may write to it."""
     folder = platformdirs.user_cache_path("gpunn", appauthor=False)
     if not folder.is_absolute():  # as older releases of platformdirs give, if there is no home
         raise FileNotFoundError(folder)
@@ -62,8 +72,9 @@ def _private_folder() -> Path:
 
 
 def _archive(name: str, objects: list[bytes]) -> bytes:
-    """Its comment says what it should hold, and the zip format has a checksum for each part."""
-    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+    """Zip the objects. Each has a checksum, and the archive's comment says what it should hold."""
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
         archive.comment = f"{name} {len(objects)}".encode()
         for number, code in enumerate(objects):
             archive.writestr(str(number), code)
@@ -82,9 +93,11 @@ def _read(path: Path) -> list[bytes]:
 
 
 def _trim(folder: Path) -> None:
-    """Remove those that have gone unused for longest."""
-    files, size = [(path.stat(), path) for path in folder.glob("*.zip")], 0
-    for status, path in sorted(files, key=lambda file: -file[0].st_mtime):
+    """Keep the most recently used files, up to _MOST_BYTES in all."""
+    files = [(path.stat(), path) for path in folder.glob("*.zip")]
+    files.sort(key=lambda file: file[0].st_mtime, reverse=True)
+    size = 0
+    for status, path in files:
         size += status.st_size
         if size > _MOST_BYTES:
             path.unlink(missing_ok=True)

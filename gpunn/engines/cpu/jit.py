@@ -129,17 +129,26 @@ class Library:
         # first. What a finalizer holds is never part of such a cycle.
         weakref.finalize(self, _close_latest_first, owned).atexit = False
         empty = llvm.parse_assembly("", context=context)
-        owned.append(empty)
-        self._engine = llvm.create_mcjit_compiler(empty, _new_machine(processor))
-        owned[-1] = self._engine  # it has taken over the module and the machine
-        for code in objects:
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
+        try:
+            self._engine = llvm.create_mcjit_compiler(empty, _new_machine(processor))
+            owned.append(self._engine)  # it has taken over the module and the machine
+            for code in objects:
+                parsed = llvm.ObjectFileRef.from_data(code)
+                if not parsed:  # adding it would crash the process
+                    raise RuntimeError("an object file is not valid")
+                self._engine.add_object_file(parsed)
+            self._engine.finalize_object()
+        except RuntimeError as error:
+            empty.detach()  # LLVM frees the module, even if no engine was made
+            raise CompileError(f"LLVM could not link the generated code: {error}") from error
 
     def function(self, name: str, arguments: int) -> Callable[..., None]:
         """Return a function of addresses and integers. Calling it releases the GIL."""
+        address = self._engine.get_function_address(name)
+        if not address:
+            raise CompileError(f"LLVM could not link the generated code: {name} is missing")
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * arguments)
-        function: Any = signature(self._engine.get_function_address(name))
+        function: Any = signature(address)
         function.library = self  # its code must outlive it
         return function  # type: ignore[no-any-return]
 

@@ -1,8 +1,8 @@
 """Tasks, which are pieces of CUDA C that some blocks of threads run. Products are in products.py.
 
 A task's code sees `member`, `thread`, and `block`, its own number among the task's blocks. Given a
-`height`, each block of a task takes that many whole rows. Every thread reaches every barrier, and no
-sum uses atomics, so results repeat to the bit.
+`height`, each block of a task takes that many whole rows. Every thread reaches every barrier, and
+no sum uses atomics, so results repeat to the bit.
 """
 
 from dataclasses import dataclass
