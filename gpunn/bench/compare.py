@@ -11,10 +11,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
-
 from gpunn.backend.device import cupy
 from gpunn.backend.selection import available_devices, device_name, diagnose, require
+from gpunn.bench.agreement import relative_difference
 from gpunn.bench.jobs import Outcome, TimedJob, read_sweep
 from gpunn.bench.loops import LOOPS, Loop
 from gpunn.bench.report import Comparison
@@ -34,7 +33,7 @@ Job: TypeAlias = TimedJob | Loop
 
 # Rounding compounds over a long run, so predictions may differ by this share of what it learned.
 _AGREEMENT = 0.2
-_LOSS_ROUNDING = 1e-4  # of the first epoch's
+_LOSS_ROUNDING = 1e-4  # losses that differ by this share of the first epoch's count as equal
 _SETTLE_SECONDS = 0.15  # BLAS's threads spin for a while after the previous contender
 
 
@@ -79,22 +78,28 @@ def compare_devices(
     swept, values = read_sweep(sweep)
     job = _made_up(workload, sizes, rows, options) if X is None else TimedJob(X, y, options)
     names = list(map(device_name, devices or diagnose()))
-    name, facts = job.name(swept), describe_machine(options.get("threads"))
-    for device in (device for device in names if device.startswith("torch:")):
+    name = job.name(swept)
+    facts = describe_machine(options.get("threads"))
+    for device in filter(_is_pytorch, names):
         with contextlib.suppress(DeviceUnavailableError):
             facts[device] = require(device).product_name()
     machine = machine or facts.get("cuda:0", facts["cpu"])
-    variants: dict[Any, Job]
-    variants = {value: job.varied(swept, value) for value in values} if swept else {None: job}
+    variants: dict[Any, Job] = {None: job}
+    if swept:
+        variants = {value: job.varied(swept, value) for value in values}
     timings = []
     for value, variant in variants.items():
         contenders = [
             Timing(device, engine, value, machine=machine)
             for device in names
-            for engine in (["eager"] if device.startswith("torch:") else engines)
+            for engine in (["eager"] if _is_pytorch(device) else engines)
         ]
         timings += _timed(contenders, variant, repeats)
     return Comparison(name, swept, timings, {machine: facts})
+
+
+def _is_pytorch(device: str) -> bool:
+    return device.startswith("torch:")
 
 
 def _made_up(name: str, sizes: Any, rows: int | None, options: dict[str, Any]) -> Job:
@@ -104,7 +109,7 @@ def _made_up(name: str, sizes: Any, rows: int | None, options: dict[str, Any]) -
 
 
 def time_calls(call: Callable[[], T], repeats: int) -> tuple[float, list[float], T]:
-    """The first call's seconds, each later call's, and the last result."""
+    """Return the first call's seconds, each later call's, and the last result."""
     time.sleep(_SETTLE_SECONDS)
     seconds = []
     for _ in range(repeats + 1):
@@ -132,8 +137,9 @@ def describe_machine(threads: int | None = None) -> dict[str, str]:
 
 
 def _timed(contenders: list[Timing], job: Job, repeats: int) -> list[Timing]:
-    """Time each contender, and then hold its predictions against those of the first that ran."""
-    timings, outcomes = [], {}
+    """Time each contender, and compare its predictions with those of the first that ran."""
+    timings = []
+    outcomes = {}
     for index, timing in enumerate(contenders):
         try:
             device = require(timing.device)  # never a CPU time under a GPU's name
@@ -142,27 +148,37 @@ def _timed(contenders: list[Timing], job: Job, repeats: int) -> list[Timing]:
             timings.append(replace(timing, problem=str(error)))
             continue
         outcomes[index] = outcome
-        fastest, slowest = (min(warm), max(warm)) if repeats > 1 else (None, None)
-        figures = first, statistics.median(warm), fastest, slowest, outcome.losses[-1]
-        place = outcome.device, outcome.engine, timing.value
-        timings.append(Timing(*place, *figures, machine=timing.machine))
+        has_spread = repeats > 1
+        measured = replace(
+            timing,
+            device=outcome.device,
+            engine=outcome.engine,
+            first=first,
+            median=statistics.median(warm),
+            fastest=min(warm) if has_spread else None,
+            slowest=max(warm) if has_spread else None,
+            loss=outcome.losses[-1],
+        )
+        timings.append(measured)
     for index, agrees in zip(outcomes, _agreement(list(outcomes.values()), job)):
         timings[index] = replace(timings[index], agrees=agrees)
     return timings
 
 
 def _agreement(outcomes: list[Outcome], job: Job) -> list[bool | None]:
-    """Differences are measured against how far training moved the first one's predictions."""
+    """Say whether each outcome agrees with the first. A lone one has nothing to agree with."""
     if len(outcomes) < 2:
         return [None] * len(outcomes)
-    untrained = job.untrained_predictions(outcomes[0])
-    each = [outcome.predict().astype(np.float64) for outcome in outcomes]
-    allowed = _AGREEMENT * np.linalg.norm(each[0] - untrained) + 1e-6 * np.linalg.norm(each[0])
-    # Once a job has converged, all predictions are near each other, and only the loss tells.
-    losses = [min(outcome.losses) for outcome in outcomes]
-    rounding = _LOSS_ROUNDING * abs(outcomes[0].losses[0])
-    return [
-        bool(np.linalg.norm(own - each[0]) <= allowed)
-        and math.isclose(loss, losses[0], rel_tol=_AGREEMENT, abs_tol=rounding)
-        for own, loss in zip(each, losses)
-    ]
+    reference = outcomes[0]
+    untrained = job.untrained_predictions(reference)
+    predictions = [outcome.predict() for outcome in outcomes]
+    rounding = _LOSS_ROUNDING * abs(reference.losses[0])
+    verdicts: list[bool | None] = []
+    for outcome, found in zip(outcomes, predictions):
+        predicts_alike = relative_difference(found, predictions[0], untrained) <= _AGREEMENT
+        # Once a job has converged, all predictions are near each other, and only the loss tells.
+        has_like_loss = math.isclose(
+            min(outcome.losses), min(reference.losses), rel_tol=_AGREEMENT, abs_tol=rounding
+        )
+        verdicts.append(predicts_alike and has_like_loss)
+    return verdicts

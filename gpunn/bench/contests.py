@@ -20,8 +20,10 @@ from gpunn.bench.workloads import Workload
 
 T = TypeVar("T")
 OURS = "gpunn"
-_REPEATS, _REPEAT_SECONDS = 5, 2.0  # a slow call is repeated less
-_LOOP_REPEATS, _LOOP_SECONDS = 1000, 0.5
+_REPEATS = 5  # a training run is repeated up to this many times
+_REPEAT_SECONDS = 2.0  # but fewer, if the repeats would take longer than this
+_LOOP_REPEATS = 1000  # the same two limits for a learner's pass over its batches
+_LOOP_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -58,15 +60,16 @@ _ON_GPU = _PEERS | {"PyTorch graphs": _Peer("pytorch", "GraphedLearner", (("grap
 def time_training(
     name: str, work: Workload, device: str, precision: str = "full"
 ) -> Iterator[Figure]:
-    """Whole runs from scratch, on data that is on the device already."""
+    """Time whole runs from scratch, on data that is on the device already."""
     X, y = work.data()
-    mixing = {} if precision == "full" else {"precision": precision}
-    on_cpu = _MIXED_ON_CPU if mixing else _ON_CPU
-    for library, peer in {OURS: None, **(on_cpu if device == "cpu" else _ON_GPU)}.items():
+    for library, peer in _contenders(device, precision).items():
         figure = Figure(name, "train", device, library, precision)
+        options = dict(peer.options) if peer else {}
+        if precision != "full":  # not every peer takes this keyword
+            options["precision"] = precision
         try:
             trainer = peer.load("trainer") if peer else _our_trainer
-            fit = trainer(work, X, y, device, **dict(peer.options if peer else ()), **mixing)
+            fit = trainer(work, X, y, device, **options)
             first, warm, predict = _timed(fit, _REPEATS, _REPEAT_SECONDS)
             yield replace(
                 figure,
@@ -79,9 +82,9 @@ def time_training(
 
 
 def time_loop(name: str, loop: Loop, device: str) -> Iterator[Figure]:
-    """A step on a batch from the host, whose loss is read; and predicting one row."""
+    """Time a step on a batch from the host, with reading its loss, and time predicting one row."""
     batches = loop.batches()
-    for library, peer in {OURS: None, **(_ON_CPU if device == "cpu" else _ON_GPU)}.items():
+    for library, peer in _contenders(device, "full").items():
         if peer and not peer.learner:
             continue
         figure = Figure(name, "step", device, library)
@@ -96,9 +99,9 @@ def time_loop(name: str, loop: Loop, device: str) -> Iterator[Figure]:
 
 
 def lead(figures: list[Figure]) -> float | None:
-    """How many times as fast as its fastest peer gpunn was, among figures of one call."""
-    ours = [own.warm for own in figures if own.warm and own.library == OURS]
-    peers = [own.warm for own in figures if own.warm and own.library != OURS]
+    """Return gpunn's speed as a multiple of its fastest peer's, among figures of one call."""
+    ours = [figure.warm for figure in figures if figure.warm and figure.library == OURS]
+    peers = [figure.warm for figure in figures if figure.warm and figure.library != OURS]
     return min(peers) / ours[0] if ours and peers else None
 
 
@@ -106,8 +109,16 @@ def describe_failure(error: Exception) -> str:
     return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
+def _contenders(device: str, precision: str) -> dict[str, _Peer | None]:
+    """Name the libraries to time. gpunn comes first, and is the one with no _Peer."""
+    if device != "cpu":
+        return {OURS: None, **_ON_GPU}
+    return {OURS: None, **(_ON_CPU if precision == "full" else _MIXED_ON_CPU)}
+
+
 def _our_trainer(work: Workload, X: Host, y: Host, device: str, precision: str = "full") -> Fit:
-    rows, options = require(device).put(X), work.options | {"precision": precision}
+    rows = require(device).put(X)
+    options = work.options | {"precision": precision}
 
     def fit() -> Callable[[], Host]:
         model = train(rows, y, device=device, engine="compiled", progress=False, **options)
@@ -133,6 +144,7 @@ def _timed(
     call: Callable[[], T], most_repeats: int, seconds: float
 ) -> tuple[float, list[float], T]:
     first, warm, result = time_calls(call, 1)
-    if more := min(most_repeats - 1, int(seconds / warm[0])):
+    more = min(most_repeats - 1, int(seconds / warm[0]))
+    if more:
         warm += time_calls(call, more)[1]
     return first, warm, result

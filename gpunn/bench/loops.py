@@ -28,15 +28,15 @@ class Loop:
     dtype: str = "float32"
 
     def with_options(self, sizes: Sequence[int] | None, options: dict[str, Any]) -> "Loop":
-        checks = {"dtype": float_type} | dict.fromkeys(
-            ("batch_size", "epochs", "threads"), whole(1)
-        )
+        count = whole(1)
+        checks = {"dtype": float_type, "batch_size": count, "epochs": count, "threads": count}
         for name in options.keys() - checks.keys():
             raise InputError(f"A loop takes sizes, {', '.join(checks)}, but not {name}.")
         widths = tuple(whole(1)("Each size", size) for size in sizes or self.sizes)
         if len(widths) < 3:
             raise InputError(f"sizes must have inputs, a hidden width and outputs, not {widths}.")
-        return replace(self, sizes=widths, **{n: checks[n](n, v) for n, v in options.items()})
+        checked = {name: checks[name](name, value) for name, value in options.items()}
+        return replace(self, sizes=widths, **checked)
 
     def network(self) -> nn.Sequential:
         inputs, *hidden, outputs = self.sizes
@@ -54,11 +54,13 @@ class Loop:
         return nn.Sequential(*layers, nn.Dense(outputs))
 
     def batches(self) -> list[tuple[Host, Host]]:
-        """A smooth function of numbers, or of ids of which the low ones are the most common."""
-        rng, (inputs, *_, outputs) = np.random.default_rng(0), self.sizes
-        inputs = 2 if self.levels else inputs
-        numbers = rng.uniform(-1, 1, (_BATCHES, self.batch_size, inputs))
-        x = np.floor(abs(numbers) ** 3 * (self.levels - 1)) if self.levels else numbers
+        """Make batches of numbers, or of ids of which low ones are common, with a smooth target."""
+        rng = np.random.default_rng(0)
+        inputs = 2 if self.levels else self.sizes[0]
+        outputs = self.sizes[-1]
+        x = rng.uniform(-1, 1, (_BATCHES, self.batch_size, inputs))
+        if self.levels:
+            x = np.floor(abs(x) ** 3 * (self.levels - 1))
         angles = x / max(1, self.levels) @ rng.normal(0, 2 / inputs**0.5, (inputs, outputs))
         return list(zip(x.astype(self.dtype), np.sin(angles).astype(self.dtype)))
 
@@ -78,14 +80,15 @@ class Loop:
     def contender(self, device: Device, engine: str) -> Callable[[], Outcome]:
         """The first call makes the learner, and each call goes on with it."""
         batches = self.batches()
-        learner = functools.cache(lambda: self._learner(batches[0][0], str(device), engine))
+        get_learner = functools.cache(lambda: self._learner(batches[0][0], str(device), engine))
         losses: list[float] = []
 
         def call() -> Outcome:
-            own = learner()
-            steps = [own.step(x, y) for _ in range(self.epochs) for x, y in batches]
-            losses.extend(map(float, (steps[0], steps[-1])))
-            return Outcome(own.device, own.engine, losses, lambda: own.predict(batches[0][0]))
+            learner = get_learner()
+            steps = [learner.step(x, y) for _ in range(self.epochs) for x, y in batches]
+            losses.extend([float(steps[0]), float(steps[-1])])
+            predict = functools.partial(learner.predict, batches[0][0])
+            return Outcome(learner.device, learner.engine, losses, predict)
 
         return call
 

@@ -2,6 +2,7 @@
 
 import html
 import io
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from gpunn.figures import new_figure, save_figure
 from gpunn.files import write_atomically
 
 _NAMES = "machine", "device", "engine"
+_FIGURES = "first s", "warm s", "spread", "speed", "loss", "agrees"
 _VERDICTS: dict[Any, str] = {True: "yes", False: "NO"}
 
 
@@ -36,10 +38,14 @@ class Comparison(Results):
         ran = [timing for timing in self.timings if timing.median is not None]
         figure = new_figure(7 if len(self.machines) == 1 else 9, 4.2)
         axes = figure.subplots()
-        (self._draw_sweep if self.swept else self._draw_bars)(axes, ran)
+        if self.swept:
+            self._draw_sweep(axes, ran)
+        else:
+            self._draw_bars(axes, ran)
         absent = sorted({timing.device for timing in self.timings} - {t.device for t in ran})
         title = self.job + "".join(f"; {device} could not run" for device in absent)
-        title += f"\n{next(iter(self.machines))}" if len(self.machines) == 1 else ""
+        if len(self.machines) == 1:
+            title += f"\n{next(iter(self.machines))}"
         axes.set_title(title.replace("$", r"\$"), fontsize=9, wrap=True)
         axes.legend(fontsize=8)
         if path is not None:
@@ -66,7 +72,8 @@ class Comparison(Results):
     def __repr__(self) -> str:
         from rich.console import Console
 
-        console = Console(file=(text := io.StringIO()), width=100, force_jupyter=False)
+        text = io.StringIO()
+        console = Console(file=text, width=100, force_jupyter=False)
         console.print(self)
         return text.getvalue().rstrip()
 
@@ -80,22 +87,36 @@ class Comparison(Results):
         return line("p", [self.job]) + table + line("p", self._footnotes())
 
     def _cells(self, labels: dict[str, str]) -> list[list[str]]:
-        figures = ["first s", "warm s", "spread", "speed", "loss", "agrees"]
-        rows = [[self.swept or "", *_NAMES, *figures]]
-        for t in self.timings:
-            figures = ["not run", *["-"] * 5]
-            if t.median:
-                base = next(o.median for o in self.timings if o.value == t.value and o.median)
-                spread = t.slowest and t.fastest and f"{(t.slowest - t.fastest) / t.median:.0%}"
-                figures = [f"{t.first:.3g}", f"{t.median:.3g}", spread or "-"]
-                figures += [
-                    f"{base / t.median:.2f}x",
-                    f"{t.loss:.4g}",
-                    _VERDICTS.get(t.agrees, "-"),
-                ]
-            rows.append([str(t.value), labels[t.machine], t.device, t.engine, *figures])
-        is_shown = [bool(self.swept), len(self.machines) > 1]
-        return [[cell for cell, shown in zip(row, is_shown) if shown] + row[2:] for row in rows]
+        """Return the table's header and rows. `labels` says how to show each machine's name."""
+
+        def row(value: str, machine: str, *others: str) -> list[str]:
+            cells = [value] if self.swept else []
+            if len(self.machines) > 1:
+                cells.append(machine)
+            return [*cells, *others]
+
+        rows = [row(self.swept or "", *_NAMES, *_FIGURES)]
+        for timing in self.timings:
+            names = labels[timing.machine], timing.device, timing.engine
+            rows.append(row(str(timing.value), *names, *self._figures(timing)))
+        return rows
+
+    def _figures(self, timing: Timing) -> list[str]:
+        if not timing.median:
+            return ["not run"] + ["-"] * (len(_FIGURES) - 1)
+        # Speed is relative to the first row that ran with the same swept value.
+        baseline = next(t.median for t in self.timings if t.value == timing.value and t.median)
+        spread = "-"
+        if timing.slowest and timing.fastest:
+            spread = f"{(timing.slowest - timing.fastest) / timing.median:.0%}"
+        return [
+            f"{timing.first:.3g}",
+            f"{timing.median:.3g}",
+            spread,
+            f"{baseline / timing.median:.2f}x",
+            f"{timing.loss:.4g}",
+            _VERDICTS.get(timing.agrees, "-"),
+        ]
 
     def _footnotes(self) -> list[str]:
         problems = [f"{self._place(t)}: {t.problem}" for t in self.timings if t.problem]
@@ -109,6 +130,7 @@ class Comparison(Results):
         return timing.device if len(self.machines) == 1 else f"{timing.machine}, {timing.device}"
 
     def _label(self, timing: Timing) -> str:
+        """Matplotlib would read $ as maths, and would hide a label that starts with _."""
         return f"{self._place(timing)} {timing.engine}".replace("$", r"\$").lstrip("_")
 
     def _draw_bars(self, axes: Any, timings: list[Timing]) -> None:
@@ -120,11 +142,11 @@ class Comparison(Results):
 
     def _draw_sweep(self, axes: Any, timings: list[Timing]) -> None:
         for label in dict.fromkeys(map(self._label, timings)):
-            own = sorted(
-                (t for t in timings if self._label(t) == label), key=lambda t: t.value or 0
-            )
-            values, medians = [t.value for t in own], [t.median for t in own]
-            axes.errorbar(values, medians, _spread(own), marker="o", label=label)
+            points = [timing for timing in timings if self._label(timing) == label]
+            points.sort(key=lambda timing: timing.value or 0)
+            values = [timing.value for timing in points]
+            medians = [timing.median for timing in points]
+            axes.errorbar(values, medians, _spread(points), marker="o", label=label)
         axes.set(xscale="log", yscale="log", xlabel=self.swept, ylabel="warm seconds for a call")
         ticks = sorted({timing.value or 0 for timing in timings})
         axes.set_xticks(ticks, map(str, ticks))
@@ -136,7 +158,9 @@ def load_timings(*paths: FileName) -> Comparison:
     if not paths:
         raise InputError("Name at least one file of timings.")
     files = list(map(read_results, paths))
-    first, timings, machines = files[0], [], {}
+    first = files[0]
+    timings = []
+    machines: dict[str, dict[str, str]] = {}
     for path, results in zip(paths, files):
         if (results.job, results.swept) != (first.job, first.swept):
             jobs = [r.job + (f", sweeping {r.swept}" if r.swept else "") for r in (first, results)]
@@ -145,13 +169,20 @@ def load_timings(*paths: FileName) -> Comparison:
                 f"is of {jobs[1]}."
             )
         for name, facts in results.machines.items():
-            own, copies = name, 1
-            while own in machines:
-                own = f"{name} ({(copies := copies + 1)})"
-            machines[own] = facts
-            timings += [replace(t, machine=own) for t in results.timings if t.machine == name]
+            unique = _unique_name(name, machines)
+            machines[unique] = facts
+            timings += [replace(t, machine=unique) for t in results.timings if t.machine == name]
     timings.sort(key=lambda timing: timing.value or 0)
     return Comparison(first.job, first.swept, timings, machines)
+
+
+def _unique_name(name: str, taken: Container[str]) -> str:
+    unique = name
+    number = 1
+    while unique in taken:
+        number += 1
+        unique = f"{name} ({number})"
+    return unique
 
 
 def _spread(timings: list[Any]) -> list[list[float]] | None:

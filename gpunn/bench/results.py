@@ -13,7 +13,7 @@ from gpunn.errors import InputError
 from gpunn.escaping import as_cell
 
 FileName: TypeAlias = str | os.PathLike[str]
-_MOST_BYTES = 2**24
+_MOST_BYTES = 2**24  # no real file of timings is larger, so no more is read
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,16 @@ class Results:
     def as_csv(self) -> str:
         """Each row stands alone, with its job, its machine and the versions."""
         names = [field.name for field in dataclasses.fields(Timing)]
-        header = [self.swept or name if name == "value" else name for name in names]
-        facts = list(dict.fromkeys(name for own in self.machines.values() for name in own))
-        rows: list[list[Any]] = [[*header, "job", *(f"machine {name}" for name in facts)]]
+        names[names.index("value")] = self.swept or "value"
+        fact_names = list(dict.fromkeys(name for facts in self.machines.values() for name in facts))
+        rows: list[list[Any]] = [[*names, "job", *(f"machine {name}" for name in fact_names)]]
         for timing in self.timings:
-            own = self.machines[timing.machine]
-            rows.append([*dataclasses.astuple(timing), self.job, *map(own.get, facts)])
+            facts = self.machines[timing.machine]
+            rows.append([*dataclasses.astuple(timing), self.job, *map(facts.get, fact_names)])
         text = io.StringIO()
-        cells = ([as_cell(c) if isinstance(c, str) else c for c in row] for row in rows)
-        csv.writer(text, lineterminator="\n").writerows(cells)
+        writer = csv.writer(text, lineterminator="\n")
+        for row in rows:
+            writer.writerow([as_cell(cell) if isinstance(cell, str) else cell for cell in row])
         return text.getvalue()
 
 
@@ -62,8 +63,10 @@ def read_results(path: FileName) -> Results:
     try:
         with Path(path).open("rb") as file:
             saved = json.loads(file.read(_MOST_BYTES))
+        # An older file has one machine, with no name, and its rows do not mention it.
         machines = saved["machines"] if "machines" in saved else {Path(path).stem: saved["machine"]}
-        timings = [Timing(**{"machine": next(iter(machines))} | row) for row in saved["timings"]]
+        default = {"machine": next(iter(machines))}
+        timings = [Timing(**default | row) for row in saved["timings"]]
         results = Results(str(saved["job"]), saved["swept"], timings, machines)
         _check(results)
     except (ValueError, KeyError, TypeError, AttributeError, StopIteration, RecursionError):
@@ -75,6 +78,7 @@ def read_results(path: FileName) -> Results:
 
 
 def _check(results: Results) -> None:
+    """Raise TypeError or ValueError for any value that a table or a plot could not show."""
     for timing in results.timings:
         texts = timing.device, timing.engine, *results.machines[timing.machine].values()
         if not all(isinstance(text, str) for text in (*texts, results.swept or "")):

@@ -1,4 +1,4 @@
-"""Small jobs that between them use every kind of compiled kernel, held against NumPy."""
+"""Small jobs that between them use every kind of compiled kernel, compared with NumPy."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,11 +8,12 @@ import numpy as np
 
 from gpunn import nn
 from gpunn.auto.api import train
+from gpunn.bench.agreement import relative_difference
 from gpunn.bench.contests import describe_failure
 from gpunn.bench.workloads import Workload
 from gpunn.errors import GpunnWarning
 
-_TOLERANCE = 0.02  # of what training changed in the predictions
+_TOLERANCE = 0.02  # predictions may differ by this share of what training changed in them
 _BLOCK = nn.Residual(nn.LayerNorm(), nn.Dense(48), nn.Activation("gelu"), nn.Dense(40))
 _LAYERS = [nn.Embedding([9], 6), nn.Dense(40), _BLOCK, nn.Dropout(0.1)]
 _JOBS: dict[str, tuple[Workload, dict[str, Any]]] = {
@@ -33,7 +34,8 @@ class Check(NamedTuple):
 def self_check(device: str) -> Iterator[Check]:
     for name, (work, options) in _JOBS.items():
         try:
-            with warnings.catch_warnings(action="ignore", category=GpunnWarning):  # of short runs
+            # Such short runs warn that they have learned little.
+            with warnings.catch_warnings(action="ignore", category=GpunnWarning):
                 error = _error(work, options, device)
             problem = None if error <= _TOLERANCE else f"it differs from NumPy's by {error:.0%}"
         except Exception as failure:  # the other jobs may still tell something
@@ -51,4 +53,4 @@ def _error(work: Workload, options: dict[str, Any], device: str) -> float:
     found = predictions(device=device, engine="compiled")
     expected = predictions(device="cpu", engine="eager")
     untrained = predictions(device="cpu", engine="eager", epochs=1, learning_rate=1e-30)
-    return float(np.linalg.norm(found - expected) / np.linalg.norm(expected - untrained))
+    return relative_difference(found, expected, untrained)

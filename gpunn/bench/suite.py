@@ -12,12 +12,12 @@ from gpunn.bench.compare import describe_machine
 from gpunn.bench.contests import OURS, Figure, lead, time_loop, time_training
 from gpunn.bench.loops import LOOPS
 from gpunn.bench.self_check import Check, self_check
-from gpunn.bench.workloads import WORKLOADS
+from gpunn.bench.workloads import WORKLOADS, Workload
 from gpunn.engines.cpu import jit
 from gpunn.errors import GpunnWarning
 
 # A GPU takes `wide`'s few steps in less time than the host takes to draw the first weights.
-GPU_WORKLOADS = {"wide, 100 epochs": replace(WORKLOADS["wide"], epochs=100)}
+GPU_WORKLOADS = {"wide, 100 epochs": replace(WORKLOADS["wide"], epochs=100, mixed_on="gpu")}
 _PEER_MODULES = "sklearn", "torch", "jax"
 
 
@@ -29,7 +29,7 @@ class Suite:
     figures: list[Figure] = field(default_factory=list)
 
     def run(self, devices: Sequence[str], show: Callable[[str], None]) -> None:
-        """Each line is shown when it is known. If this is interrupted, those so far are kept."""
+        """Show each result as soon as it is known. An interrupted run keeps its results so far."""
         for device, problem in self.devices.items():
             if problem:
                 show(f"{device} cannot be used: {problem}")
@@ -40,15 +40,16 @@ class Suite:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "This model has learned next to", GpunnWarning)
                 for contest in _contests(device):
-                    self.figures += (figures := list(contest))
+                    figures = list(contest)
+                    self.figures += figures
                     for line in summaries(figures):
                         show(line)
 
     @property
     def has_failed(self) -> bool:
-        """Peers may fail, as by being absent."""
+        """Whether gpunn failed anywhere. A peer's failure, such as its absence, does not count."""
         ours = [figure for figure in self.figures if figure.library == OURS]
-        return any(check.problem for check in self.checks) or any(own.problem for own in ours)
+        return any(check.problem for check in self.checks) or any(figure.problem for figure in ours)
 
     def as_json(self) -> str:
         peers = {
@@ -64,25 +65,31 @@ class Suite:
 
 
 def _contests(device: str) -> Iterator[Iterator[Figure]]:
-    for name, work in WORKLOADS.items():
+    workloads = WORKLOADS if device == "cpu" else WORKLOADS | GPU_WORKLOADS
+    for name, work in workloads.items():
         yield time_training(name, work, device)
-        if name == "wide" and device == "cpu" and jit.host().has_bfloat16:
-            yield time_training(name, work, device, "mixed")
-    for name, work in GPU_WORKLOADS.items() if device != "cpu" else ():
-        yield time_training(name, work, device)
-        if require(device).has_tf32:
+        if _is_timed_mixed(work, device):
             yield time_training(name, work, device, "mixed")
     for name, loop in LOOPS.items():
         yield time_loop(name, loop, device)
 
 
+def _is_timed_mixed(work: Workload, device: str) -> bool:
+    if device == "cpu":
+        return work.mixed_on == "cpu" and jit.host().has_bfloat16
+    return work.mixed_on == "gpu" and require(device).has_tf32
+
+
 def summaries(figures: list[Figure]) -> Iterator[str]:
-    """A line for each kind of call in one contest."""
+    """Yield a line for each kind of call in one contest."""
     for call in dict.fromkeys(figure.call for figure in figures):
-        own = [figure for figure in figures if figure.call == call]
-        first, ratio = own[0], lead(own)
-        title = [first.device, first.workload, call] + ["mixed"] * (first.precision == "mixed")
-        times = "; ".join(f"{figure.library} {_outcome(figure)}" for figure in own)
+        of_call = [figure for figure in figures if figure.call == call]
+        first = of_call[0]
+        title = [first.device, first.workload, call]
+        if first.precision == "mixed":
+            title.append("mixed")
+        times = "; ".join(f"{figure.library} {_outcome(figure)}" for figure in of_call)
+        ratio = lead(of_call)
         verdict = f". gpunn has {ratio:.2f} times the speed of the fastest other" if ratio else ""
         yield f"{', '.join(title)}: {times}{verdict}"
 

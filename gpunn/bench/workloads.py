@@ -17,6 +17,7 @@ class Workload:
     batch_size: int
     epochs: int
     recipe: str = "plain"
+    mixed_on: str | None = None  # on "cpu" or on "gpu", the suite also times it in mixed precision
 
     def __post_init__(self) -> None:
         if len(self.sizes) < 2 or min(self.sizes) < 1 or self.sizes[-1] > self.rows:
@@ -37,22 +38,26 @@ class Workload:
 
     @property
     def flops(self) -> int:
-        """In the products of a whole run: three for each layer, but two for the first."""
+        """The arithmetic in a whole run's products. A layer has three, but the first has two."""
         products = [a * b for a, b in pairwise(self.sizes)]
         return 2 * (3 * sum(products) - products[0]) * self.rows * self.epochs
 
     def data(self) -> tuple[Host, Host]:
-        """Normal inputs, with a small random network's output, or equal classes by its rank."""
-        rng, inputs = np.random.default_rng(0), self.sizes[0]
+        """Make normal inputs. The target is a random network's output, or classes of its ranks."""
+        rng = np.random.default_rng(0)
+        inputs, *_, classes = self.sizes
         X = rng.standard_normal((self.rows, inputs), np.float32)
         hidden = np.tanh(X @ rng.standard_normal((inputs, 8), np.float32) / inputs**0.5)
-        output, classes = hidden @ rng.standard_normal(8), self.sizes[-1]
-        return X, output.argsort().argsort() * classes // self.rows if classes > 1 else output
+        output = hidden @ rng.standard_normal(8)
+        if classes == 1:
+            return X, output
+        ranks = output.argsort().argsort()
+        return X, ranks * classes // self.rows
 
 
 WORKLOADS = {
     "classic": Workload(120, (4, 5, 3), 120, 5000, "classic"),
     "tabular": Workload(20_000, (54, 100, 7), 200, 50),
     "digits": Workload(20_480, (784, 256, 128, 10), 256, 5),
-    "wide": Workload(8192, (1024, 2048, 2048, 10), 2048, 2),
+    "wide": Workload(8192, (1024, 2048, 2048, 10), 2048, 2, mixed_on="cpu"),
 }

@@ -25,13 +25,15 @@ def _place(device: str) -> Any:
 
 def trainer(work: Workload, X: Host, y: Host, device: str, precision: str = "full") -> Fit:
     """The whole run is one `scan`."""
-    is_classic, steps = work.recipe == "classic", work.epochs * work.rows // work.batch_size
+    is_classic = work.recipe == "classic"
+    steps = work.epochs * work.rows // work.batch_size
+    activation = jax.nn.sigmoid if is_classic else jax.nn.relu
     optimizer = optax.sgd(0.3) if is_classic else optax.adam(1e-3)
     data = jax.device_put((X, np.eye(work.sizes[-1], dtype=np.float32)[y]), _place(device))
 
     def outputs(layers: Any, x: Array) -> Array:
         for weights, bias in layers[:-1]:
-            x = (jax.nn.sigmoid if is_classic else jax.nn.relu)(x @ weights + bias)
+            x = activation(x @ weights + bias)
         return x @ layers[-1][0] + layers[-1][1]
 
     def loss(layers: Any, x: Array, targets: Array) -> Array:
@@ -52,7 +54,9 @@ def trainer(work: Workload, X: Host, y: Host, device: str, precision: str = "ful
     compiled = jax.jit(run)
 
     def fit() -> Callable[[], Host]:
-        rng, start, order = np.random.default_rng(0), [], None
+        rng = np.random.default_rng(0)
+        start = []
+        order = None
         for shape in itertools.pairwise(work.sizes):
             weights = (2 * rng.random(shape, np.float32) - 1) * (6 / sum(shape)) ** 0.5
             start.append((weights, np.zeros(shape[1], np.float32)))
@@ -77,14 +81,15 @@ class Learner:
                 return network.forward(parameters, x, jnp)[0]
 
         def step(parameters: Any, moments: Any, x: Array, y: Array) -> Any:
-            error = jax.value_and_grad(lambda own: jnp.mean((outputs(own, x) - y) ** 2))
+            error = jax.value_and_grad(lambda values: jnp.mean((outputs(values, x) - y) ** 2))
             loss, gradients = error(parameters)
             changes, moments = adam.update(gradients, moments)
             return loss, optax.apply_updates(parameters, changes), moments
 
         self._parameters = jax.device_put(nn.init(network, x), _place(device))
         self._moments = adam.init(self._parameters)
-        self._step, self._outputs = jax.jit(step, donate_argnums=(0, 1)), jax.jit(outputs)
+        self._step = jax.jit(step, donate_argnums=(0, 1))
+        self._outputs = jax.jit(outputs)
 
     def step(self, x: Host, y: Host) -> Array:
         loss, self._parameters, self._moments = self._step(self._parameters, self._moments, x, y)

@@ -26,7 +26,8 @@ def trainer(
     work: Workload, X: Host, y: Host, device: str, graphs: bool = False, precision: str = "full"
 ) -> Fit:
     is_classic = work.recipe == "classic"
-    inputs, labels = torch.as_tensor(X, device=device), torch.as_tensor(y, device=device)
+    inputs = torch.as_tensor(X, device=device)
+    labels = torch.as_tensor(y, device=device)
     one_hot = functional.one_hot(labels).float()
     rounding: Callable[[], Any] = contextlib.nullcontext
     if (device, precision) == ("cpu", "mixed"):
@@ -39,7 +40,9 @@ def trainer(
         for shape in itertools.pairwise(work.sizes):
             activation = torch.nn.Sigmoid() if is_classic else torch.nn.ReLU(inplace=True)
             layers += [torch.nn.Linear(*shape, device=device), activation]
-        net = torch.nn.Sequential(*layers[: None if is_classic else -1])
+        if not is_classic:  # its loss takes logits
+            layers.pop()
+        net = torch.nn.Sequential(*layers)
         if is_classic:
             optimizer = torch.optim.SGD(net.parameters(), 0.3, fused=True)
         else:
@@ -86,7 +89,7 @@ def _working_on(device: str, precision: str = "full") -> Iterator[None]:
 
 
 def _captured(step: Callable[..., Any], buffers: list[Array]) -> Callable[..., Any]:
-    """`step` as a CUDA graph, which takes its arguments through `buffers`."""
+    """Capture `step` as a CUDA graph, which takes its arguments through `buffers`."""
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
@@ -106,11 +109,11 @@ def _captured(step: Callable[..., Any], buffers: list[Array]) -> Callable[..., A
 
 
 def _function_of(layer: Any, parameters: Arrays, prefix: str = "") -> Callable[[Array], Array]:
-    """Names are looked up now, and not at each step."""
+    """Translate a layer into PyTorch's functions. Names are looked up once, not at each step."""
     weight: Any = parameters.get(prefix + "weight")
     bias = parameters.get(prefix + "bias")
     if isinstance(layer, nn.Sequential):
-        inner = [_function_of(own, parameters, f"{prefix}{n}.") for n, own in enumerate(layer)]
+        inner = [_function_of(child, parameters, f"{prefix}{n}.") for n, child in enumerate(layer)]
 
         def in_turn(x: Array) -> Array:
             for function in inner:
@@ -125,7 +128,7 @@ def _function_of(layer: Any, parameters: Arrays, prefix: str = "") -> Callable[[
     if isinstance(layer, nn.Embedding):
         tables = list(enumerate(parameters[f"{prefix}weight{n}"] for n in range(len(layer.levels))))
         return lambda x: torch.cat(
-            [functional.embedding(x[:, n].long(), own, sparse=True) for n, own in tables], dim=1
+            [functional.embedding(x[:, n].long(), table, sparse=True) for n, table in tables], dim=1
         )
     if isinstance(layer, nn.Activation):
         known: dict[Any, Callable[[Array], Array]] = {ReLU(): torch.relu_, Sine(): torch.sin}
@@ -146,17 +149,22 @@ class Learner:
         seed: int = 0,
         device: str = "cpu",
     ) -> None:
-        self._network, self._loss, self._clip_norm, self._device = network, loss, clip_norm, device
+        self._network = network
+        self._loss = loss
+        self._clip_norm = clip_norm
+        self._device = device
         self._start(nn.init(network, torch.as_tensor(np.float32(x), device=device), seed=seed))
 
     def _start(self, parameters: Arrays) -> None:
         self._parameters = {n: a.detach().clone().requires_grad_() for n, a in parameters.items()}
         self._forward = _function_of(self._network, self._parameters)
         self._all = list(self._parameters.values())
+        # Only an embedding's parameters have names that end in a digit.
         tables = [a for name, a in self._parameters.items() if name[-1].isdigit()]
         others = [a for name, a in self._parameters.items() if not name[-1].isdigit()]
         self._optimizers = [torch.optim.Adam(others, fused=True, capturable=self._is_captured)]
-        self._optimizers += [torch.optim.SparseAdam(tables)] if tables else []
+        if tables:
+            self._optimizers.append(torch.optim.SparseAdam(tables))
 
     def _set_learning_rate(self, rate: float) -> None:
         for optimizer in self._optimizers:
@@ -194,7 +202,7 @@ class Learner:
 
 
 class GraphedLearner(Learner):
-    """For batches of one size."""
+    """A learner that replays its step from a CUDA graph, so all batches must have one size."""
 
     _is_captured = True
     _replay: Any = None
@@ -205,5 +213,6 @@ class GraphedLearner(Learner):
         batch = [torch.as_tensor(array) for array in (x, y)]
         if self._replay is None:
             with _working_on(self._device):
-                self._replay = _captured(super().step, [own.to(self._device) for own in batch])
+                buffers = [tensor.to(self._device) for tensor in batch]
+                self._replay = _captured(super().step, buffers)
         return self._replay(*batch)
