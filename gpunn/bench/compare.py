@@ -19,6 +19,7 @@ from gpunn.bench.loops import LOOPS, Loop
 from gpunn.bench.report import Comparison
 from gpunn.bench.results import Timing
 from gpunn.bench.workloads import WORKLOADS
+from gpunn.engines.cpu import jit
 from gpunn.engines.threads import default_threads
 from gpunn.errors import (
     CompileError,
@@ -120,10 +121,8 @@ def time_calls(call: Callable[[], T], repeats: int) -> tuple[float, list[float],
 
 
 def describe_machine(threads: int | None = None) -> dict[str, str]:
-    import cpuinfo
-
     facts = {
-        "cpu": cpuinfo.get_cpu_info().get("brand_raw", platform.machine()),
+        "cpu": _processor_name(),
         "threads": str(threads or default_threads()),
         "system": f"{platform.system()} {platform.machine()}",
         "python": platform.python_version(),
@@ -134,6 +133,14 @@ def describe_machine(threads: int | None = None) -> dict[str, str]:
         facts |= {device: require(device).product_name(), "cupy": cupy().__version__}
         facts["driver"] = str(cupy().cuda.runtime.driverGetVersion())
     return facts
+
+
+def _processor_name() -> str:
+    """Return LLVM's name for the processor's design, such as "znver5" or "apple-m2"."""
+    try:
+        return jit.host().name
+    except CompileError:
+        return platform.machine()
 
 
 def _timed(contenders: list[Timing], job: Job, repeats: int) -> list[Timing]:
