@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import gpunn
 from gpunn.engines.cpu import engine as cpu
-from gpunn.engines.cpu import jit, products, split
+from gpunn.engines.cpu import jit, split, tiling
 from gpunn.network.activations import ACTIVATIONS
 from gpunn.network.network import Network
 from gpunn.network.optimizers import OPTIMIZERS
@@ -164,7 +164,7 @@ def pretend(monkeypatch, **facts):
 def test_wide_layers_are_blocked_and_shared_with_the_same_bits(
     vector_bytes, registers, splits, monkeypatch
 ):
-    monkeypatch.setattr(products, "_BLOCK_DEPTH", 48)
+    monkeypatch.setattr(tiling, "_BLOCK_DEPTH", 48)
     options = {"hidden": (270, 101), "batch_size": 131, "dropout": 0.1, "dtype": "float64"}
     options |= {"recipe": "tabular", "epochs": 2, "validation": 0.2}
     X, y = blobs(400, 70)
