@@ -60,7 +60,7 @@ class Plan:
 
     def start_engine(self, variables: Stacked) -> Any:
         config, pool = self.config, self.data.pool
-        is_worth_compiling = self._cost.repays_compiling(self.total_steps, self.device)
+        is_worth_compiling = self._cost.is_worth_compiling(self.total_steps, self.device)
         job = self._make_job(variables)
         engine = start_engine(job, config.engine, self.device, self.threads, is_worth_compiling)
         return SummingEngine(engine, pool) if pool.is_shared else engine
@@ -89,7 +89,9 @@ class Plan:
         rows_device = device_of(self.data.examples.table)
         wanted = beside_rows(config.device, rows_device)
         may_stay_on_cpu = config.prefers_cpu and rows_device == CPU and "torch" not in wanted
-        if (wanted == "auto" or may_stay_on_cpu) and not self._cost.repays_a_gpu(self.total_steps):
+        if (wanted == "auto" or may_stay_on_cpu) and not self._cost.is_worth_a_gpu(
+            self.total_steps
+        ):
             wanted = "cpu"
         device = select(wanted, fallback=config.fallback, place=self.data.pool.neighbours.place)
         if config.dtype == "float64" and not device.has_float64:
