@@ -1,5 +1,7 @@
 """Everything gpunn raises or warns about."""
 
+import inspect
+import warnings
 from typing import Any
 
 
@@ -48,3 +50,14 @@ class RankError(GpunnError, RuntimeError):
 
 class GpunnWarning(UserWarning):
     """gpunn did the job, but not in the way that was asked for."""
+
+
+def warn(message: str, category: type[Warning] = GpunnWarning) -> None:
+    """Warn, and name the line of the user's code that called gpunn."""
+    level = 1
+    frame = inspect.currentframe()
+    # NumPy's errstate wraps some of gpunn's functions.
+    while frame and frame.f_globals.get("__name__", "").startswith(("gpunn.", "numpy.")):
+        level += 1
+        frame = frame.f_back
+    warnings.warn(message, category, stacklevel=level)

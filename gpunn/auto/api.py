@@ -4,7 +4,6 @@ import inspect
 import math
 import textwrap
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -19,7 +18,7 @@ from gpunn.backend.device import CPU
 from gpunn.backend.mpi import pool_of
 from gpunn.backend.pool import Pool
 from gpunn.backend.selection import select
-from gpunn.errors import DivergenceError, GpunnWarning, InputError
+from gpunn.errors import DivergenceError, InputError, warn
 from gpunn.model import Model
 from gpunn.options import real, whole
 from gpunn.tables.intake import as_table
@@ -128,7 +127,7 @@ def fit(
                 f"The {seconds:g} seconds ran out before one model was trained to its end. This is "
                 "the best so far, and it has no intervals. Allow more seconds."
             )
-            warnings.warn(message, GpunnWarning, stacklevel=3)
+            warn(message)
             return Result(stop.model, [])
 
 

@@ -127,7 +127,7 @@ def _columns(
             return encoding
         return with_new_columns_and_levels(encoding, table, rows, rng, pool)
     pool.require_same({"columns of X": (is_frame(table), table.shape[1], column_labels(table))})
-    encoding = fit_columns(table, rows, rng, pool, prepares=config.encodes, dtype=config.dtype)
+    encoding = fit_columns(table, rows, rng, pool, encodes=config.encodes, dtype=config.dtype)
     encoding = replace(encoding, takes_sparse=_takes_sparse(request))
     encoding = encoding.with_ids(_id_levels(_layers(request)))
     if shape.resumes_format_2:

@@ -34,9 +34,10 @@ class Request(RunOptions):
     """The user's keywords, checked. An option that the user left out is None."""
 
     recipe: str | None = option(
-        "A set of defaults. auto tries three briefly, and keeps the best: tabular for noisy "
-        "tables, smooth for functions with little noise, and linear. plain is like scikit-learn's "
-        "MLP, and classic is a small sigmoid network with plain gradient descent.",
+        "A set of defaults. tabular suits noisy tables, smooth suits functions with little "
+        "noise, and linear fits a linear model. auto, the default, tries those three briefly and "
+        "keeps the best. plain is like scikit-learn's MLP, and classic is a small sigmoid network "
+        "with plain gradient descent.",
         one_of(["auto", *RECIPES]),
         str,
     )
@@ -64,7 +65,9 @@ class Request(RunOptions):
         str,
     )
     weight_decay: float | None = option(
-        "Decoupled decay, as in AdamW.", real("a number, 0 or more", lambda v: v >= 0), float
+        "How strongly each step shrinks the weights, as in AdamW.",
+        real("a number, 0 or more", lambda v: v >= 0),
+        float,
     )
     dropout: float | None = option(
         "The share of hidden units dropped at each step.",

@@ -3,14 +3,13 @@
 import functools
 import os
 import re
-import warnings
 from typing import Any
 
 import numpy as np
 
 from gpunn.backend.device import CPU, Device, cupy, is_instance
 from gpunn.backend.pytorch import require_torch
-from gpunn.errors import DeviceUnavailableError, GpunnWarning, InputError
+from gpunn.errors import DeviceUnavailableError, InputError, warn
 
 _INSTALL = "install gpunn with its cuda13 extra, or with cuda12 for a CUDA 12 driver"
 _YES = ("1", "true", "yes", "on")
@@ -163,4 +162,4 @@ def _probe(index: int, process: int) -> str | None:
 
 @functools.cache
 def _warn_once(message: str) -> None:
-    warnings.warn(message, GpunnWarning, stacklevel=5)
+    warn(message)

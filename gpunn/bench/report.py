@@ -14,6 +14,10 @@ from gpunn.files import write_atomically
 
 _NAMES = "machine", "device", "engine"
 _FIGURES = "first s", "warm s", "spread", "speed", "loss", "agrees"
+_LEGEND = (
+    "first s and warm s are the seconds of the first call and of later ones, whose range is the "
+    "spread. speed is relative to the first row, and agrees says whether the predictions match it."
+)
 _VERDICTS: dict[Any, str] = {True: "yes", False: "NO"}
 
 
@@ -124,7 +128,7 @@ class Comparison(Results):
             f"Machine {number}, {name}: " + ", ".join(map(" ".join, facts.items()))
             for number, (name, facts) in enumerate(self.machines.items(), 1)
         ]
-        return [*dict.fromkeys(problems), *machines]
+        return [_LEGEND, *dict.fromkeys(problems), *machines]
 
     def _place(self, timing: Timing) -> str:
         return timing.device if len(self.machines) == 1 else f"{timing.machine}, {timing.device}"

@@ -33,7 +33,7 @@ from gpunn.training.checked_data import CheckedData
 from gpunn.training.stages import Result
 
 Names = list[str] | None
-_TRAINING = "Training (the recipe chooses unless given)"
+_TRAINING = "Training (what you leave out is set by --recipe)"
 _TRIALS_SHOWN = 5
 
 
@@ -67,7 +67,10 @@ def train(
     category: Annotated[Names, typer.Option(help="Columns that hold categories.")] = None,
     quantiles: Annotated[
         str | None,
-        typer.Option(help="Predict these, such as 0.1,0.5,0.9.", rich_help_panel=_TRAINING),
+        typer.Option(
+            help="Quantiles of the target to predict, such as 0.1,0.5,0.9.",
+            rich_help_panel=_TRAINING,
+        ),
     ] = None,
     separator: flags.Separator = None,
     decimal: flags.Decimal = None,
@@ -163,10 +166,11 @@ _set_parameters(tune, [*inspect.signature(train).parameters.values(), _trials, _
 
 def _describe_training(model: Model, seconds: float) -> None:
     epochs = max(len(member.history["loss"]) for member in model.members)
-    where = f"{model.device} ({model.engine})"
+    where = f"{model.device} ({model.engine} engine)"
     say(f"Trained in {seconds:.1f} s on {where}; kept epoch {model.best_epoch} of {epochs}")
     say(f"Recipe: {model.recipe}")
     if model.trials is not None:
+        say("The best settings. score is the held-out loss, and members counts their networks.")
         for line in model.trials.head(_TRIALS_SHOWN).to_string(index=False).splitlines():
             say(line)
 
@@ -176,8 +180,9 @@ def _report(result: Result, table: FileTable, tests: list[FileTable]) -> None:
     if tests:
         report(tests[0].X, tests[0].y, whole, "Test")
     elif result.held_out:
-        title = "Held-out" if len(result.held_out) == 1 else "Each network's held-out"
-        report(X, y, result.held_out, title)
+        if len(result.held_out) > 1:
+            say("Each of the model's networks is scored on the rows that it did not train on.")
+        report(X, y, result.held_out, "Held-out")
     else:
         say("These figures are from the training rows, so they flatter. Use --test.")
         report(X, y, whole, "Training")

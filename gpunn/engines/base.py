@@ -39,7 +39,7 @@ class Job:
     key: Hashable = None  # if set, equal keys promise equal functions, which are then traced once
     is_sparse: bool = False  # whether a block's x is a SciPy CSR matrix, on the CPU
     is_shared: bool = False  # whether the sums are added to those of other processes
-    measures: bool = False  # whether `adjust` also gets the gradient's SQUARED_NORM
+    needs_norm: bool = False  # whether `adjust` also gets the gradient's SQUARED_NORM
     precision: str = "full"  # "mixed" lets products round their operands, if that is faster
     # These variables have a row for each input. If any are named, an engine may pad x with
     # columns of zeros, and pad them with rows of zeros.

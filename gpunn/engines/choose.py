@@ -1,6 +1,5 @@
 """Choosing an engine for a job. The choice depends on shapes alone, so results repeat."""
 
-import warnings
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -8,7 +7,7 @@ from gpunn.backend.device import CPU, Device
 from gpunn.backend.selection import float64_slowdown
 from gpunn.engines.base import Engine, Job
 from gpunn.engines.eager import EagerEngine
-from gpunn.errors import CompileError, GpunnWarning, OutOfMemoryError
+from gpunn.errors import CompileError, OutOfMemoryError, warn
 
 ENGINES = ("auto", "eager", "compiled")
 PRECISIONS = ("full", "mixed")
@@ -159,5 +158,5 @@ def start_engine(
             if request == "compiled":
                 raise
             message = f"Training eagerly on {device}, which is slower: {error}"
-            warnings.warn(message, GpunnWarning, stacklevel=2)
+            warn(message)
     return EagerEngine(job, device, threads)

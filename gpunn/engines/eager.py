@@ -128,7 +128,7 @@ class EagerEngine:
             name: array if array.dtype == dtype else self._xp.astype(array, dtype)
             for name, array in sums.items()
         }
-        if self.job.measures:
+        if self.job.needs_norm:
             sums[SQUARED_NORM] = _squared_norm(map(sums.get, self.job.parameters), self._xp)
         return sums
 

@@ -1,12 +1,11 @@
 """Running a feedforward outside training: compiled if that is worth it, and otherwise eagerly."""
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
 from gpunn.backend.device import CPU, Device, Host
-from gpunn.errors import CompileError, GpunnWarning, TraceError
+from gpunn.errors import CompileError, TraceError, warn
 from gpunn.forking import delaying_forks
 from gpunn.interface import Array, Arrays, Forward
 
@@ -65,7 +64,7 @@ def choose_forward(
         except CompileError as error:
             if not isinstance(error, TraceError):  # training has already warned of that
                 message = f"Predicting eagerly on {device}, which is slower: {error}"
-                warnings.warn(message, GpunnWarning, stacklevel=2)
+                warn(message)
     on_device = [{name: device.put(array) for name, array in member.items()} for member in members]
     return eager_forward(forward, on_device, device)
 

@@ -29,7 +29,7 @@ class Stepper(Protocol):
     """
 
     name: str  # "eager" or "compiled"
-    is_waiting: bool  # whether a call waits for its results; otherwise it only queues the work
+    is_synchronous: bool  # whether a call waits for its results; otherwise it only queues the work
 
     @property
     def precision(self) -> str:
@@ -100,7 +100,7 @@ class CompiledStepper:
 
 
 class EagerStepper(EagerEngine):
-    is_waiting = True
+    is_synchronous = True
 
     @np.errstate(all="ignore")
     def step(self, x: Array, y: Array, weight: Array | None, rate: float, key: int) -> Any:

@@ -1,14 +1,13 @@
 """Permutation importances: how much the loss rises when one raw column's cells are shuffled."""
 
 import math
-import warnings
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
-from gpunn.errors import GpunnWarning, InputError
+from gpunn.errors import InputError, warn
 from gpunn.model.fitted import Fitted
 from gpunn.model.permuting import SparsePermuter, dense_permuter
 from gpunn.model.prediction import CHUNK_CELLS
@@ -39,7 +38,7 @@ def importances(
     if fitted.loss is None:
         usual = type(BY_LINK[fitted.link]).__name__
         message = f"This model's loss was your own, and is not stored. These are rises in {usual}."
-        warnings.warn(message, GpunnWarning, stacklevel=4)
+        warn(message)
     raw = RawTargets.of(y, X, table.shape[0])
     targets = fitted.targets.encode(raw, "float64")
     weight = _row_weights(raw, sample_weight, X)

@@ -17,6 +17,7 @@ import numpy as np
 from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import Host, to_host
 from gpunn.errors import InputError
+from gpunn.forking import delaying_forks
 from gpunn.interface import Array
 from gpunn.tables.anonymity import rounded_up
 from gpunn.tables.targets import Targets
@@ -119,7 +120,8 @@ class Intervals:
         x = x.toarray() if is_sparse(x) else to_host(x)
         features = _features(x, centre, self.ranges, self.edges)
         intercept, slopes = self.coefficients[0], self.coefficients[1:]
-        usual = np.exp(intercept + features @ slopes)
+        with delaying_forks():
+            usual = np.exp(intercept + features @ slopes)
 
         distances_outside = abs(_position(x, *self.ranges) - 0.5) - 0.5
         overshoot = distances_outside.max(axis=1, keepdims=True, initial=0)
@@ -132,7 +134,8 @@ class Intervals:
         variance that such a column explains is added.
         """
         deviations = NormalDist().inv_cdf((1 + coverage) / 2)
-        return np.asarray(deviations * np.sqrt(is_blank @ self.explained))
+        with delaying_forks():
+            return np.asarray(deviations * np.sqrt(is_blank @ self.explained))
 
     def floored(self, low: Host, high: Host) -> Host:
         """Raise low ends, in the user's units, to 0 for the outputs that were never negative.

@@ -120,10 +120,10 @@ class Learner:
         if weight is not None:
             weight, shares = self._weights(weight, len(y))
         with (state := self._state).lock:
-            if not state.stepper.is_waiting and device_of(x) == device_of(y) == CPU:
+            if not state.stepper.is_synchronous and device_of(x) == device_of(y) == CPU:
                 self._require_good(x, y, weight)  # the GPU would say so only later
             totals = state.take_step(x, y, shares, self._learning_rate, self._key)
-            if state.stepper.is_waiting:
+            if state.stepper.is_synchronous:
                 loss, total_weight, squared_norm = totals
                 if not (math.isfinite(loss + squared_norm) and total_weight):
                     self._explain_refusal(x, y, weight)

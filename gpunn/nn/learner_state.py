@@ -1,7 +1,6 @@
 """A learner's variables on their engine. Its callers have checked their arguments."""
 
 import math
-import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ import numpy as np
 from gpunn.backend.device import Device, Host
 from gpunn.engines.base import Job
 from gpunn.engines.stepper import Stepper, start_stepper
-from gpunn.errors import CompileError, DivergenceError, GpunnWarning
+from gpunn.errors import CompileError, DivergenceError, warn
 from gpunn.forking import new_lock
 from gpunn.interface import Array, Forward
 from gpunn.network.guarded_step import GuardedStep
@@ -40,7 +39,7 @@ class LearnerState:
         self.names = list(shapes)
         job = Job(step, parameters, zeros, placement.usual_rows, network.inputs, network.width)
         key = step if step.is_built_in else None
-        self._job = replace(job, key=key, measures=True, precision=placement.precision)
+        self._job = replace(job, key=key, needs_norm=True, precision=placement.precision)
         self._unread_steps = 0  # since the count of refusals was last read
         self._latest_totals: Any = None
 
@@ -115,7 +114,7 @@ class LearnerState:
 
     def raise_if_refused(self) -> None:
         """On a GPU, this is where a step that was queued earlier is found to have failed."""
-        if self.stepper.is_waiting or not self._unread_steps:
+        if self.stepper.is_synchronous or not self._unread_steps:
             return
         with self.lock:
             self._unread_steps = 0
@@ -141,4 +140,4 @@ class LearnerState:
         if self.placement.engine != "auto":
             raise error
         message = f"Learning eagerly on {self.placement.device}, which is slower: {error}"
-        warnings.warn(message, GpunnWarning, stacklevel=4)
+        warn(message)

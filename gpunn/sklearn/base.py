@@ -1,7 +1,6 @@
 """What `MLPClassifier` and `MLPRegressor` share: turning their parameters into a `Config`."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +18,7 @@ from gpunn.backend.arrays import adopt, is_on_gpu, on_host
 from gpunn.backend.device import CPU, Host, device_of, to_host
 from gpunn.backend.selection import device_name, select
 from gpunn.engines.choose import Cost
-from gpunn.errors import DivergenceError, InputError
+from gpunn.errors import DivergenceError, InputError, warn
 from gpunn.model.prediction import map_outputs
 from gpunn.network.losses import Loss
 from gpunn.network.network import perceptron
@@ -259,7 +258,7 @@ class BaseMLP(Parameters, Versioned, ABC):
             batches = -(-rows // max(1, min(8192, BLOCK_BYTES // (8 * X.shape[1]))))
             return -(-rows // batches) if batches else rows
         if self.batch_size != "auto" and int(self.batch_size) > rows:
-            warnings.warn(f"batch_size is clipped to the {rows} training rows.", stacklevel=2)
+            warn(f"batch_size is clipped to the {rows} training rows.", UserWarning)
         return min(rows, 200 if self.batch_size == "auto" else int(self.batch_size))
 
     def _activation(self) -> Any:

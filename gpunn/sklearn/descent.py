@@ -1,13 +1,12 @@
 """scikit-learn's SGD and Adam on gpunn's engines: its row order, rates and rules for stopping."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 from gpunn.backend.device import Host, to_host
-from gpunn.errors import DivergenceError
+from gpunn.errors import DivergenceError, warn
 from gpunn.interface import Array, Namespace
 from gpunn.network.dropout import step_key
 from gpunn.nn.learner_state import LearnerState
@@ -60,7 +59,7 @@ class Descent:
                 f"Stochastic Optimizer: Maximum iterations ({estimator.max_iter}) reached before "
                 "the loss settled. Raise max_iter to train for longer."
             )
-            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+            warn(message, ConvergenceWarning)
 
     def take_one_epoch(self, learner: LearnerState, examples: Examples, batch: int) -> None:
         """All state comes from the estimator, and goes back only if every step succeeds."""

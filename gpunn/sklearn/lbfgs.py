@@ -1,6 +1,5 @@
 """SciPy's L-BFGS, on the gradient over all rows."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 from gpunn.backend.device import Host
 from gpunn.engines.base import Stacked
-from gpunn.errors import DivergenceError
+from gpunn.errors import DivergenceError, warn
 from gpunn.sklearn.descent import reported_loss
 from gpunn.training.order import in_batches
 from gpunn.training.trainer import Trainer
@@ -53,4 +52,4 @@ def solve_lbfgs(estimator: Any, trainer: Trainer) -> None:
         raise DivergenceError("L-BFGS diverged: the loss is no longer a finite number.")
     if result.status:
         message = f"lbfgs failed to converge: {result.message}. Raise max_iter, or scale the data."
-        warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        warn(message, ConvergenceWarning)

@@ -5,7 +5,6 @@ order: the scaled numbers and dates, the one-hot categories, and the target stat
 """
 
 import math
-import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,7 +14,7 @@ import numpy as np
 
 from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import CPU, Device, Host, device_of, to_host
-from gpunn.errors import GpunnWarning, InputError
+from gpunn.errors import InputError, warn
 from gpunn.forking import cached_property
 from gpunn.interface import Array
 from gpunn.network.layers import Embedding
@@ -54,13 +53,13 @@ class Encoding:
     takes_sparse: bool = True  # whether the network's first layer accepts a sparse matrix
 
     @classmethod
-    def fit(cls, sample: Table, place: CellPlace, *, prepares: bool, dtype: str) -> "Encoding":
+    def fit(cls, sample: Table, place: CellPlace, *, encodes: bool, dtype: str) -> "Encoding":
         """Work out what each column holds, from a frame or a dense array of training rows.
 
-        With `prepares`, the result has a neutral scaling, which a recipe fits later. Without it,
+        With `encodes`, the result has a neutral scaling, which a recipe fits later. Without it,
         numbers are taken as given, and any other column is refused.
         """
-        if prepares and _has_huge_integers(sample):
+        if encodes and _has_huge_integers(sample):
             sample = by_position(sample)  # as a frame, its columns can be found to hold ids
         names = column_labels(sample)
         columns = [Column("number")] * sample.shape[1]
@@ -71,7 +70,7 @@ class Encoding:
                 for index, (_, series) in enumerate(sample.items())
             ]
         unscaled = cls(names, columns, None, dtype)
-        if prepares:
+        if encodes:
             count = unscaled._numbers(sample, place, allow_missing=True).shape[1]
             return replace(unscaled, scaling=Scaling(np.zeros(count), np.ones(count)))
         for name, column in zip(unscaled.labels, columns):
@@ -181,7 +180,7 @@ class Encoding:
                     f"Column {self.labels[index]!r} holds no value that training saw, so it counts "
                     f"as missing in every row. It holds {listed(unseen, 3)}."
                 )
-                warnings.warn(message, GpunnWarning, stacklevel=4)
+                warn(message)
 
     @cached_property
     def _needs_frame(self) -> bool:

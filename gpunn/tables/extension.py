@@ -27,7 +27,7 @@ def with_new_columns_and_levels(
         if column.levels:
             columns[index] = column.with_new_levels(level_counts(table, rows, index, pool))
     if unused := [index for index, column in enumerate(columns) if column.is_unused]:
-        again = fit_columns(table.iloc[:, unused], rows, rng, pool, prepares=True, dtype=old.dtype)
+        again = fit_columns(table.iloc[:, unused], rows, rng, pool, encodes=True, dtype=old.dtype)
         for index, column in zip(unused, again.columns):
             columns[index] = column
     statistics = list(old.statistics)

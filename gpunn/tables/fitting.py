@@ -1,6 +1,5 @@
 """Fitting the targets and the encoding, on a sample of the rows where that is enough."""
 
-import warnings
 from collections import Counter
 from dataclasses import replace
 
@@ -9,7 +8,7 @@ import numpy as np
 from gpunn.backend.arrays import is_sparse
 from gpunn.backend.device import Host, device_of, to_host
 from gpunn.backend.pool import Pool
-from gpunn.errors import GpunnWarning, InputError
+from gpunn.errors import InputError, warn
 from gpunn.tables.anonymity import rounded_up
 from gpunn.tables.columns import count_names
 from gpunn.tables.encoding import Encoding
@@ -42,10 +41,10 @@ def fit_targets(raw: RawTargets, task: Task | None, pool: Pool) -> Targets:
 
 
 def fit_columns(
-    table: Table, rows: Host, rng: np.random.Generator, pool: Pool, *, prepares: bool, dtype: str
+    table: Table, rows: Host, rng: np.random.Generator, pool: Pool, *, encodes: bool, dtype: str
 ) -> Encoding:
     """Find what each column holds. The answer is the same for every recipe that encodes."""
-    if prepares and not is_sparse(table):
+    if encodes and not is_sparse(table):
         wanted = _sample_size(table)
     else:  # Only a frame can hold anything but numbers.
         wanted = _LEAST_SAMPLE_ROWS if is_frame(table) else 1
@@ -59,7 +58,7 @@ def fit_columns(
         return pool.locate(process, place(table, row_in_table, column))
 
     sample = _concatenated(take_rows(table, picked), pool)
-    encoding = Encoding.fit(sample, locate, prepares=prepares, dtype=dtype)
+    encoding = Encoding.fit(sample, locate, encodes=encodes, dtype=dtype)
     if is_frame(table) and pool.any(len(picked) < len(rows)):  # A sample misses rare levels.
         return with_levels_of(encoding, table, rows, pool)
     return encoding
@@ -126,7 +125,7 @@ def check_usable(encoding: Encoding) -> None:
             f"Left out of training, as empty or as text whose values hardly repeat: "
             f"{listed(unused)}. If that is amounts or dates, convert it; if an id, drop it."
         )
-        warnings.warn(message, GpunnWarning, stacklevel=5)
+        warn(message)
 
 
 def _distinct(*parts: Host) -> Host:

@@ -134,7 +134,7 @@ class Scaling:
         tailed, reaches = _fit_tails(scaled)
         return replace(self, ramped=ramped, bins=bins, tailed=tailed, reaches=reaches)
 
-    def held_within(self, numbers: Host, columns: Host, times: float = _REACH) -> "Scaling":
+    def bounded(self, numbers: Host, columns: Host, times: float = _REACH) -> "Scaling":
         """Bound these columns at `times` their largest |z| in `numbers`. No bound is tightened."""
         unbounded = replace(self, limited=_no_columns(), limits=_no_values())
         z = unbounded._unsquashed(numbers, CPU)
@@ -144,7 +144,7 @@ class Scaling:
         bounds[columns] = np.maximum(bounds[columns], rounded_up(reach, reach))
         return replace(self, limited=np.flatnonzero(bounds), limits=bounds[bounds > 0])
 
-    def set_free(self, columns: Host) -> "Scaling":
+    def unbounded(self, columns: Host) -> "Scaling":
         """Remove the bounds of these columns."""
         is_kept = ~np.isin(self.limited, columns)
         return replace(self, limited=self.limited[is_kept], limits=self.limits[is_kept])

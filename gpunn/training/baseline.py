@@ -1,11 +1,9 @@
 """Warning if a finished model does no better than a constant, on its own training rows."""
 
-import warnings
-
 import numpy as np
 
 from gpunn.backend.device import CPU, Host
-from gpunn.errors import GpunnWarning
+from gpunn.errors import warn
 from gpunn.model.fitted import Fitted, Member
 from gpunn.network.links import INVERSE_LINKS
 from gpunn.network.step import as_targets
@@ -41,12 +39,10 @@ def warn_if_useless(fitted: Fitted, trainer: Trainer) -> None:
     advice = "Try more epochs, another learning_rate or validation=0"
     if not plan.config.encodes:
         advice += ", or leave recipe out, so that the inputs and targets are scaled"
-    warnings.warn(
+    warn(
         f"This model has learned next to nothing: on its own training rows its loss is "
         f"{reached:.4g}, and a constant's is {constant:.4g}. {advice}. Or the inputs may say "
-        "nothing about the target.",
-        GpunnWarning,
-        stacklevel=8,
+        "nothing about the target."
     )
 
 

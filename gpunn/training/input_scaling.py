@@ -22,7 +22,7 @@ def scaled(data: CheckedData, rows: Host, config: Config) -> tuple[Encoding, Lev
     scaling, sample = _fit(data, rows, config)
     if sample is None:
         return replace(encoding, scaling=scaling), {}, {}
-    scaling = scaling.held_within(sample, _bounded_numbers(encoding, config))
+    scaling = scaling.bounded(sample, _bounded_numbers(encoding, config))
     levels = large_categories(encoding)
     ids: Levels = {}
     if config.squashes_inputs:
@@ -40,8 +40,8 @@ def extended(data: CheckedData, rows: Host, config: Config) -> Encoding:
     fresh, sample = _fit(data, rows, replace(config, squashes_inputs=encoding.scaling.squashes))
     scaling = with_new_spreads(encoding.scaling, fresh)
     if sample is not None:
-        scaling = scaling.held_within(sample, scaling.limited, times=1)
-        scaling = scaling.held_within(sample, _bounded_numbers(encoding, config))
+        scaling = scaling.bounded(sample, scaling.limited, times=1)
+        scaling = scaling.bounded(sample, _bounded_numbers(encoding, config))
     return replace(encoding, scaling=scaling)
 
 

@@ -89,7 +89,7 @@ class RunOptions:
         scope="data",
     )
     start: Model | None = option(
-        "A model to go on from, with its recipe, encoding, classes, shape and weights.",
+        "A trained model to train further. Its layers, classes and columns are kept.",
         satisfying("a Model, as from gpunn.load", lambda value: isinstance(value, Model)),
         str,
         "data",

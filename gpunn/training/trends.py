@@ -32,9 +32,9 @@ def with_trendless_dates_clipped(fitted: Fitted, plan: Plan) -> Fitted:
     if config.pretrained:  # A few more rows cannot disprove an old trend.
         is_trendless &= np.isin(dates, encoding.scaling.limited)
     sample = sample_numbers(encoding, data.examples.table, rows, rng, data.pool)
-    scaling = encoding.scaling.held_within(sample, dates[is_trendless], times=1)
+    scaling = encoding.scaling.bounded(sample, dates[is_trendless], times=1)
     if fitted.link != "exp":
-        scaling = scaling.set_free(dates[~is_trendless])
+        scaling = scaling.unbounded(dates[~is_trendless])
     return replace(fitted, encoding=replace(encoding, scaling=scaling))
 
 

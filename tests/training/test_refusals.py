@@ -4,6 +4,7 @@ import sys
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import gpunn
@@ -100,3 +101,15 @@ def test_a_missing_gpu_raises_unless_fallback_is_on_and_then_warns_once(
             model = gpunn.train(X, y, device="cuda", fallback=not by_environment, epochs=1)
     assert model.device == "cpu"
     assert [warning.category for warning in caught] == [gpunn.GpunnWarning]
+
+
+def test_warnings_name_the_users_own_line():
+    X, y = blobs()
+    frame = pd.DataFrame(X).assign(colour=["red", "blue"] * (len(X) // 2), empty=np.nan)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        model = gpunn.train(frame, y, recipe="tabular", epochs=1, learning_rate=1e-9, members=1)
+        model.predict(frame.assign(colour="green"))
+    starts = [str(warning.message).split()[0] for warning in seen]
+    assert starts == ["Left", "This", "Column"]
+    assert {warning.filename for warning in seen} == {__file__}

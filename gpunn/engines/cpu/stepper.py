@@ -86,7 +86,7 @@ class _Mapper:
 
 
 class CpuStepper(CompiledStepper):
-    is_waiting = True
+    is_synchronous = True
 
     def __init__(self, job: Job, threads: int | None) -> None:
         super().__init__(job)

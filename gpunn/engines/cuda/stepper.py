@@ -50,7 +50,7 @@ class _Step:
 
 
 class CudaStepper(CompiledStepper):
-    is_waiting = False
+    is_synchronous = False
 
     def __init__(self, job: Job, device: Device) -> None:
         super().__init__(job)

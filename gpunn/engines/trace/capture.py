@@ -105,7 +105,7 @@ def _cached_by_job_key(trace: Callable[[Job, int], StepTrace]) -> Callable[[Job,
         if not job.key:
             return trace(job, rows)
         shapes = tuple(job.variable_shapes.items())
-        flags = job.is_sparse, job.is_shared, job.measures
+        flags = job.is_sparse, job.is_shared, job.needs_norm
         entry = cache_entry(job.key, shapes, job.batch, job.targets, job.dtype, flags, rows)
         if not entry:
             entry.append(trace(job, rows))
@@ -148,7 +148,7 @@ def _trace_adjust(job: Job, gradients: Graph) -> Graph:
         if is_table:
             _output_table_rows(gradients, name)
             sums[name + USES] = xp.ones(sums[name].shape)  # only used rows will be adjusted
-    if job.measures:
+    if job.needs_norm:
         sums[SQUARED_NORM] = xp.input(SUM + SQUARED_NORM, SCALAR)
     rate = xp.input("rate", SCALAR)
     _output(xp, job.step.adjust(_variables(job, xp), sums, rate, xp))
