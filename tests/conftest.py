@@ -23,6 +23,7 @@ if importlib.util.find_spec("hypothesis"):  # a GPU machine may have little but 
 def pytest_configure(config):
     # For the workers of `pytest -n`, whose BLAS threads would spin against each other's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # So would PyTorch's.
     os.environ["GPUNN_CACHE"] = "0"  # tests change the generator's constants, which no key holds
     # A process has the real CUDA or the emulated one, and must choose before CuPy is imported.
     wants_emulator = "cuda_host" in config.option.markexpr or not _has_a_gpu()

@@ -16,7 +16,7 @@ class Library:
     device: object = None
 
     def put(self, array):
-        return self.xp.asarray(np.asarray(array), device=self.device)
+        return self.xp.asarray(np.array(array), device=self.device)
 
     def get(self, array):
         if backend.device_of(array) != backend.CPU:

@@ -21,12 +21,14 @@ def blocks(page, language):
 
 
 @pytest.fixture
-def run(tmp_path):
+def run(tmp_path, tmp_path_factory):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    # Examples run as a user's would, with compiled code kept from one process to the next.
+    cache = {"GPUNN_CACHE": "true", "XDG_CACHE_HOME": str(tmp_path_factory.getbasetemp())}
+    environment = os.environ | {"PATH": path} | cache
 
     def run(*command):
-        environment = os.environ | {"PATH": path}
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
         )

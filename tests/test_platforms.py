@@ -27,7 +27,7 @@ from gpunn.network.training_aids import with_aids
 from gpunn.sklearn import MLPRegressor, TabularRegressor
 from tests.helpers import assert_same_training, blobs, curve, flat, needed
 
-QUICK = {"hidden": 6, "epochs": 3}
+QUICK = {"recipe": "tabular", "hidden": 6, "epochs": 3}
 GIB = 2**30
 
 

@@ -14,7 +14,7 @@ import gpunn
 from gpunn.sklearn import MLPRegressor
 from tests.helpers import DATA, ROOT, Snake, blobs, curve, flat
 
-QUICK = {"hidden": 6, "epochs": 3}
+QUICK = {"recipe": "tabular", "hidden": 6, "epochs": 3}
 
 
 def penguins():

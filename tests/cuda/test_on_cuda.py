@@ -117,8 +117,9 @@ def test_the_race_and_statistics_of_data_on_the_device_match_the_cpu(cupy, monke
     X = np.c_[rng.integers(18, size=1000), rng.normal(size=1000)]
     X[::4, 1] = -999
     X, y = np.tile(X, (2, 1)), np.tile(rng.normal(size=18)[X[:, 0].astype(int)], 2)
-    options = {"task": "regression", "dtype": "float64", "engine": "eager"}
-    for more in {}, {"recipe": "tabular"}:
+    options = {"task": "regression", "dtype": "float64", "engine": "eager", "batch_size": 1000}
+    options["members"] = 2
+    for more in {"hidden": 8}, {"recipe": "linear"}, {"recipe": "tabular", "hidden": 8}:
         found = gpunn.train(cupy.asarray(X), y, **options | more)
         expected = gpunn.train(X, y, device="cpu", **options | more)
         assert (found.device, found.recipe) == ("cuda:0", expected.recipe)

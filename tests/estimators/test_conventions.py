@@ -10,7 +10,9 @@ from gpunn.sklearn import MLPClassifier, MLPRegressor, TabularClassifier, Tabula
 from tests.helpers import DATA, blobs, curve
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
-QUICK = {"epochs": 12, "members": 2, "engine": "eager"}  # all three recipes still race
+# With these, tabular and smooth still race. linear is checked on its own.
+QUICK = {"hidden": 8, "epochs": 6, "learning_rate": 0.05, "engine": "eager"}
+QUICK_MLP = {"hidden_layer_sizes": (8,), "max_iter": 30, "learning_rate_init": 0.03}
 
 
 def excepted(estimator):
@@ -20,7 +22,13 @@ def excepted(estimator):
 
 
 @parametrize_with_checks(
-    [MLPClassifier(), MLPRegressor(), TabularClassifier(**QUICK), TabularRegressor(**QUICK)],
+    [
+        MLPClassifier(**QUICK_MLP),
+        MLPRegressor(**QUICK_MLP),
+        TabularClassifier(**QUICK),
+        TabularRegressor(**QUICK),
+        TabularRegressor(recipe="linear", members=2),
+    ],
     expected_failed_checks=excepted,
 )
 def test_scikit_learns_checks(estimator, check):
@@ -32,8 +40,8 @@ def test_scikit_learns_checks(estimator, check):
     [
         (MLPClassifier(learning_rate_init=0.01, random_state=0), blobs),
         (MLPRegressor(learning_rate_init=0.01, random_state=0), curve),
-        (TabularClassifier(hidden=32), blobs),
-        (TabularRegressor(hidden=32, members=2), curve),
+        (TabularClassifier(hidden=32, recipe="tabular", epochs=40), blobs),
+        (TabularRegressor(hidden=32, recipe="smooth", epochs=200), curve),
     ],
 )
 def test_in_a_pipeline_searched_in_parallel(estimator, data):
@@ -46,7 +54,7 @@ def test_in_a_pipeline_searched_in_parallel(estimator, data):
 
 def test_raw_frames():
     X = pd.read_csv(DATA / "penguins.csv").sample(frac=1, random_state=0)
-    y, model = X.pop("species"), TabularClassifier(hidden=32)
+    y, model = X.pop("species"), TabularClassifier(hidden=32, recipe="tabular")
     assert cross_val_score(model, X, y, cv=2).min() > 0.95
     assert model.fit(X, y).feature_names_in_.tolist() == list(X)
     assert (model.predict(X.iloc[:, ::-1]) == model.predict(X)).all()

@@ -13,7 +13,7 @@ from sklearn.metrics import log_loss
 import gpunn
 from tests.helpers import blobs, curve
 
-QUICK = {"hidden": (32, 32), "epochs": 100}
+QUICK = {"recipe": "tabular", "hidden": (32, 32), "epochs": 100}
 
 
 def held_out_score(X, y, **options):

@@ -12,7 +12,7 @@ import gpunn
 from gpunn.tables.scaling import Scaling
 from tests.helpers import blurred, flat
 
-QUICK = {"hidden": 16, "epochs": 60}
+QUICK = {"recipe": "tabular", "hidden": 16, "epochs": 60}
 
 
 def mixed(rows=400):

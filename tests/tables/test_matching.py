@@ -15,7 +15,7 @@ import pytest
 import gpunn
 from gpunn.sklearn import MLPRegressor, TabularClassifier, TabularRegressor
 
-QUICK = {"hidden": 16, "epochs": 60, "batch_size": 32}
+QUICK = {"recipe": "tabular", "hidden": 16, "epochs": 60, "batch_size": 32}
 BRIEF = {"hidden": 4, "epochs": 3}
 LONG = 1234567890123456701
 CODES = np.arange(300) % 3

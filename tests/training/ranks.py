@@ -73,7 +73,8 @@ def resumed():
 
 def raced():
     X, y = curve(150)
-    model = gpunn.train(X[share], y[share], comm=comm)
+    with mock.patch("gpunn.auto.recipes._epochs", lambda rows: 24):  # Each step costs exchanges.
+        model = gpunn.train(X[share], y[share], comm=comm)
     return [model.recipe, flat(model).tolist(), model.score(*curve(seed=1)) > 0.9]
 
 

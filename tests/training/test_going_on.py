@@ -18,7 +18,7 @@ from tests.formats import samples
 from tests.helpers import ROOT, Snake, assert_same_training, blobs, curve, flat
 from tests.training.test_best_model import Pinball
 
-QUICK = {"hidden": 16, "epochs": 30, "batch_size": 32}
+QUICK = {"recipe": "tabular", "hidden": 16, "epochs": 30, "batch_size": 32}
 STILL = {"learning_rate": 1e-12, "epochs": 1, "validation": 0}
 
 
