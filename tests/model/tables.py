@@ -5,7 +5,7 @@ import pandas as pd
 
 import gpunn
 
-QUICK = {"recipe": "tabular", "hidden": 8, "epochs": 6}
+QUICK = {"hidden": 8, "epochs": 6}
 
 
 def mixed(rows=2400, seed=0):
