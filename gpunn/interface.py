@@ -30,7 +30,9 @@ class Step(Protocol):
     def gradients(self, variables: Arrays, rows: Rows, xp: Namespace) -> Arrays:
         """Sums over rows: one under each parameter's name, and (1, 1) totals under others."""
 
-    def adjust(self, variables: Arrays, sums: Arrays, rate: Array, xp: Namespace) -> Arrays:
+    def adjust(
+        self, variables: Arrays, sums: Arrays, schedule_factor: Array, xp: Namespace
+    ) -> Arrays:
         """The variables that change, by elementwise work alone."""
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import reprlib
 from collections.abc import Callable, Collection, Mapping
 from numbers import Integral, Real
 from typing import Any, TypeAlias
@@ -10,6 +11,8 @@ from gpunn.errors import InputError
 
 Check: TypeAlias = Callable[[str, Any], Any]  # from an option's name and value, to the value to use
 _LIKENESS = 0.8  # a typing slip is at least this like what was meant
+_BRIEF = reprlib.Repr()  # A wrong value may be a whole table, or all of a network's weights.
+_BRIEF.maxlevel = 2
 _SYNONYMS = {  # what other libraries call the same things
     "lr": "learning_rate",
     "learning_rate_init": "learning_rate",
@@ -64,7 +67,7 @@ def named(table: Mapping[str, Any], protocol: type) -> Check:
 def satisfying(wanted: str, is_valid: Callable[[Any], Any], convert: Any = None) -> Check:
     def check(name: str, value: Any) -> Any:
         if not is_valid(value):
-            raise InputError(f"{name} must be {wanted}, not {value!r}.")
+            raise InputError(f"{name} must be {wanted}, not {_BRIEF.repr(value)}.")
         return convert(value) if convert else value
 
     return check

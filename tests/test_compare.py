@@ -124,3 +124,9 @@ def test_a_learners_steps_are_timed_on_each_engine(workload, monkeypatch):
     assert [(t.engine, t.agrees) for t in timings] == [("compiled", True), ("eager", True)]
     with pytest.raises(gpunn.InputError, match="but not recipe"):
         gpunn.compare_devices(workload=workload, recipe="plain")
+
+
+@pytest.mark.parametrize("made_up", [{"workload": "control"}, {"rows": 50}, {"sizes": (5, 3)}])
+def test_settings_of_made_up_data_are_refused_beside_your_own(made_up):
+    with pytest.raises(gpunn.InputError, match="describe made-up data"):
+        gpunn.compare_devices(*blobs(), epochs=1, repeats=1, **made_up)

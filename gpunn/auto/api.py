@@ -115,6 +115,7 @@ def fit(
             checkpoint = Checkpoint(
                 request.checkpoint, identity, lambda: captured_by(request), pool
             )
+        # Release 0.2.0 wrote format 2, and a run that it began must go on by its rules.
         resumes_format_2 = checkpoint is not None and checkpoint.first_format == 2
         data = check_data(X, y, request, pool, resumes_format_2=resumes_format_2)
         if preview:

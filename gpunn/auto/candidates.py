@@ -43,8 +43,9 @@ def candidates(request: Request, data: CheckedData) -> list[Candidate]:
     found = []
     for recipe in _recipes_for(request) if is_auto else [request.recipe]:
         with_recipe = replace(request, recipe=recipe)
-        # The Tweedie loss learns a target's logarithm. A user who asks for a line gets a line.
-        if spans_decades and not request.loss and (is_auto or not _is_a_line(with_recipe)):
+        # The Tweedie loss learns a target's logarithm. That would make a linear model
+        # exponential, so it is not tried if the user asked for one.
+        if spans_decades and not request.loss and (is_auto or not _is_linear(with_recipe)):
             found.append(Candidate(replace(with_recipe, loss=Tweedie())))
         found.append(Candidate(with_recipe))
     if is_auto and (dropped := _numbers_to_try_dropping(request, data)):
@@ -58,7 +59,7 @@ def _recipes_for(request: Request) -> list[str]:
     if request.input_penalty:
         return ["tabular"]
     if request.layers and not _starts_with_a_plain_product(request.layers):
-        return ["smooth"]  # tabular makes many inputs of each column, and only that can take them.
+        return ["smooth"]  # tabular expands each column into many inputs, which suits only Dense.
     if request.hidden or request.layers or request.activation:
         return [recipe for recipe in RACED if recipe != "linear"]
     return RACED
@@ -69,7 +70,7 @@ def _starts_with_a_plain_product(layers: Sequential) -> bool:
     return product is not None and not isinstance(product[1], Fourier)
 
 
-def _is_a_line(request: Request) -> bool:
+def _is_linear(request: Request) -> bool:
     if request.gives("hidden", "layers"):
         return not (request.hidden or request.layers)
     return request.recipe == "linear"

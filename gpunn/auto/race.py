@@ -51,7 +51,7 @@ def rank(request: Request, data: CheckedData, checkpoint: Checkpoint | None) -> 
 
 
 def _ranking(entries: list[Candidate], data: CheckedData, seed: int) -> list[int]:
-    """More rows help a network more than a line, so a line must win again on larger samples."""
+    """More rows favour a network, so a linear model must win again on larger samples."""
     rows = _PILOT_ROWS
     rivals = dict(enumerate(entries))
     ranking = list(rivals)
@@ -59,9 +59,9 @@ def _ranking(entries: list[Candidate], data: CheckedData, seed: int) -> list[int
         places = [pilot.place for pilot in pilots]
         ranking = places + [place for place in ranking if place not in places]
         winner = pilots[0]
-        networks = [pilot for pilot in pilots if not pilot.score.is_a_line]
+        networks = [pilot for pilot in pilots if not pilot.score.is_linear]
         has_seen_most_rows = 2 * rows >= data.count
-        if not winner.score.is_a_line or not networks or has_seen_most_rows:
+        if not winner.score.is_linear or not networks or has_seen_most_rows:
             break
         rivals = {pilot.place: entries[pilot.place] for pilot in (networks[0], winner)}
         rows *= 4
@@ -119,7 +119,7 @@ def _run(place: int, entry: Candidate, split: PilotSplit, *, in_units: bool) -> 
         of_constant.mean(),
         # With the user's own epochs, no recipe has more of its run to come than another.
         second_half_ratio=1 if entry.request.epochs else _second_half_ratio(model),
-        is_a_line=config.is_a_line,
+        is_linear=config.is_linear,
         drops_columns=bool(entry.dropped_numbers),
     )
     return _Pilot(place, model, score, is_clearly_higher(of_constant, losses))

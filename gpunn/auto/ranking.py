@@ -23,14 +23,15 @@ class Traits(NamedTuple):
     # The share that is added to its loss. A full run of tabular has more members than its pilot,
     # and gains from that. The other recipes gain less.
     handicap: float = 0.0
-    # With little noise, its full run repeats the gain of its pilot's second half so many times.
-    # For smooth, this is the median over smooth functions and networks of several sizes.
-    repeated_gains: int = 0
+    # With little noise, a longer run keeps improving. The full run's loss is then estimated as
+    # the pilot's loss * second_half_ratio ** gain_exponent. smooth's exponent is about the median
+    # of those measured, over smooth functions and networks of several sizes.
+    gain_exponent: int = 0
 
 
 _TRAITS = {
     "linear": Traits(epoch_share=0.25, complexity=0, handicap=0.03),
-    "smooth": Traits(epoch_share=0.1, complexity=2, handicap=0.1, repeated_gains=5),
+    "smooth": Traits(epoch_share=0.1, complexity=2, handicap=0.1, gain_exponent=5),
 }
 
 
@@ -47,7 +48,7 @@ class Score:
     constant_loss: float  # the mean loss of predicting the same for every row
     # Its best validation loss at the end, over that at halfway. It is 1 if no longer run follows.
     second_half_ratio: float = 1.0
-    is_a_line: bool = False
+    is_linear: bool = False
     drops_columns: bool = False
 
 
@@ -78,10 +79,10 @@ def _expected_losses(scores: Sequence[Score]) -> dict[Score, Host]:
     }
     by_loss = sorted(scores, key=lambda score: losses[score].mean())
     leader = by_loss[0]
-    # If a line leads, what it leaves is noise, and a longer run cannot learn that.
-    if leader.is_a_line or losses[leader].mean() >= _LITTLE_NOISE * leader.constant_loss:
+    # If a linear model leads, what it leaves is noise, and a longer run cannot learn that.
+    if leader.is_linear or losses[leader].mean() >= _LITTLE_NOISE * leader.constant_loss:
         return losses
     best_of_each_recipe = {score.recipe: score for score in reversed(by_loss)}
     for recipe, score in best_of_each_recipe.items():
-        losses[score] = losses[score] * score.second_half_ratio ** traits_of(recipe).repeated_gains
+        losses[score] = losses[score] * score.second_half_ratio ** traits_of(recipe).gain_exponent
     return losses

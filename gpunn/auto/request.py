@@ -44,7 +44,9 @@ class Request(RunOptions):
     task: Task | None = option(
         "classification, multilabel or regression; by default, inferred.", one_of(TASKS), str
     )
-    hidden: tuple[int, ...] | None = option("The width of each hidden layer.", checks.widths, str)
+    hidden: tuple[int, ...] | None = option(
+        "The width of each hidden layer, such as 64,32.", checks.widths, str
+    )
     layers: Sequential | None = option(
         "A list of gpunn.nn's layers or your own, in place of hidden. The output layer is added.",
         checks.layers,
@@ -100,7 +102,10 @@ class Request(RunOptions):
         "under classic, whose loss is a sum.",
         scope="data",
     )
-    class_weight: Any = option("balanced; in Python, also a weight by class.", flag_type=str)
+    class_weight: Any = option(
+        "Pass balanced to count every class equally; in Python, also a dict of weights by class.",
+        flag_type=str,
+    )
     checkpoint: str | None = option(
         "A file that keeps the run's state. The same call, made again, goes on from it.",
         satisfying("a path", lambda value: isinstance(value, str | os.PathLike), os.fspath),

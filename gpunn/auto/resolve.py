@@ -180,7 +180,7 @@ def _for_validation(values: Values, request: Request) -> Values:
 def _can_be_solved(config: Config, shape: DataShape) -> bool:
     if config.start or config.weights or shape.resumes_format_2 or shape.sparse_inputs:
         return False
-    return config.recipe == "linear" and config.is_a_line and type(config.loss) in _SOLVABLE_LOSSES
+    return config.recipe == "linear" and config.is_linear and type(config.loss) in _SOLVABLE_LOSSES
 
 
 def _with_line_solved(config: Config, request: Request, shape: DataShape) -> Config:
@@ -190,6 +190,7 @@ def _with_line_solved(config: Config, request: Request, shape: DataShape) -> Con
     config = replace(config, solved_rows=most_rows)
     if shape.rows > most_rows or request.gives(*_DESCENT_OPTIONS):
         return config  # Descent goes on from the solution.
+    # The solution is final. One epoch that moves nothing gives it a history and a validation score.
     return replace(config, epochs=1, learning_rate=0.0, batch_size=shape.rows)
 
 

@@ -32,6 +32,7 @@ from gpunn.options import one_of
 T = TypeVar("T")
 Job: TypeAlias = TimedJob | Loop
 
+_USUAL_WORKLOAD = "tabular"
 # Rounding compounds over a long run, so predictions may differ by this share of what it learned.
 _AGREEMENT = 0.2
 _LOSS_ROUNDING = 1e-4  # losses that differ by this share of the first epoch's count as equal
@@ -42,7 +43,7 @@ def compare_devices(
     X: Any = None,
     y: Any = None,
     *,
-    workload: str = "tabular",
+    workload: str = _USUAL_WORKLOAD,
     sizes: Sequence[int] | None = None,
     rows: int | None = None,
     devices: Sequence[str] | None = None,
@@ -74,8 +75,12 @@ def compare_devices(
         raise InputError(f"compare_devices sets {clash.pop()} itself. Use devices= and engines=.")
     if options.get("checkpoint"):
         raise InputError("A checkpoint would end each repeat at once. Time the job without one.")
-    if (X is None) != (y is None) or (X is not None and (sizes or rows)):
-        raise InputError("Pass both X and y, or else a workload with any sizes and rows.")
+    if (X is None) != (y is None):
+        raise InputError("Pass both X and y, or neither.")
+    if X is not None and (sizes or rows or workload != _USUAL_WORKLOAD):
+        raise InputError(
+            "workload, sizes and rows describe made-up data. Leave them out to time your own."
+        )
     swept, values = read_sweep(sweep)
     job = _made_up(workload, sizes, rows, options) if X is None else TimedJob(X, y, options)
     names = list(map(device_name, devices or diagnose()))

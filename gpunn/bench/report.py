@@ -16,7 +16,8 @@ _NAMES = "machine", "device", "engine"
 _FIGURES = "first s", "warm s", "spread", "speed", "loss", "agrees"
 _LEGEND = (
     "first s and warm s are the seconds of the first call and of later ones, whose range is the "
-    "spread. speed is relative to the first row, and agrees says whether the predictions match it."
+    "spread. loss is the training loss reached. speed is relative to the first row, and agrees "
+    "says whether the predictions match that row's."
 )
 _VERDICTS: dict[Any, str] = {True: "yes", False: "NO"}
 

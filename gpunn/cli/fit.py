@@ -61,7 +61,9 @@ def train(
     file: flags.File,
     target: Annotated[list[str], typer.Option(help="The column to predict, or several: a,b,c.")],
     test: Annotated[Path | None, typer.Option(help="A file to report metrics on.")] = None,
-    output: Annotated[Path | None, typer.Option(help="Where to save the model.")] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Where to save the model. Without it, nothing is saved.")
+    ] = None,
     plot: Annotated[Path | None, typer.Option(help="Where to draw the learning curves.")] = None,
     ignore: Annotated[Names, typer.Option(help="Columns to leave out.")] = None,
     category: Annotated[Names, typer.Option(help="Columns that hold categories.")] = None,
@@ -167,7 +169,10 @@ _set_parameters(tune, [*inspect.signature(train).parameters.values(), _trials, _
 def _describe_training(model: Model, seconds: float) -> None:
     epochs = max(len(member.history["loss"]) for member in model.members)
     where = f"{model.device} ({model.engine} engine)"
-    say(f"Trained in {seconds:.1f} s on {where}; kept epoch {model.best_epoch} of {epochs}")
+    outcome = f"kept epoch {model.best_epoch} of {epochs}"
+    if not any(model.history["learning_rate"]):
+        outcome = "solved directly, as a linear model"
+    say(f"Trained in {seconds:.1f} s on {where}; {outcome}")
     say(f"Recipe: {model.recipe}")
     if model.trials is not None:
         say("The best settings. score is the held-out loss, and members counts their networks.")

@@ -144,6 +144,8 @@ def explain(
     model = load(model_file, device, fallback=fallback)
     table = _read_with_targets(file, model, context)
     rises = model.importances(table.X, table.y)
+    units = ", for a target scaled to a deviation of 1" if model.task == "regression" else ""
+    say(f"How much the loss rises when a column is shuffled{units}. Near or below 0 is no effect.")
     print(f"{'rise in loss':>12}  {'':{_BAR_WIDTH}}  column")
     for name, rise in rises.items():
         bar = "#" * round(_BAR_WIDTH * rise / rises.max()) if 0 < rise < np.inf else ""

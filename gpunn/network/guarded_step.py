@@ -47,14 +47,17 @@ class GuardedStep(TrainingStep):
         is_bad = _any((y < low) | (y > high), y, xp)
         return is_bad | (xp.abs(row_sum(y, xp) - 1) > _ROUNDING) if self.takes_classes else is_bad
 
-    def adjust(self, variables: Arrays, sums: Arrays, rate: Array, xp: Namespace) -> Arrays:
+    def adjust(
+        self, variables: Arrays, sums: Arrays, schedule_factor: Array, xp: Namespace
+    ) -> Arrays:
         weight = sums["weight"]
         is_sound = (xp.abs(sums["loss"]) < xp.inf) & (sums[SQUARED_NORM] < xp.inf) & (weight > 0)
         if "clip_norm" in variables:
             norm = xp.sqrt(sums[SQUARED_NORM]) / weight * NORM_UNIT
             excess = xp.maximum((norm + _NORM_EPSILON) / variables["clip_norm"], 1.0)
             sums = sums | {"weight": weight * excess}  # each gradient is divided by this
-        changed = only_where(is_sound, super().adjust(variables, sums, rate, xp), variables, xp)
+        adjusted = super().adjust(variables, sums, schedule_factor, xp)
+        changed = only_where(is_sound, adjusted, variables, xp)
         return changed | {"refusals": variables["refusals"] + xp.astype(~is_sound, weight.dtype)}
 
 

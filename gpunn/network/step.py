@@ -1,7 +1,9 @@
 """One step of training: `gradients` sums over rows, then `adjust` moves the parameters.
 
-Settings that may differ between members are (1, 1) variables: "learning_rate", and if they are
-there, "weight_decay", "dropout", "l2", "input_penalty", and each parameter's RATE_RATIO.
+`variables` holds one network's parameters, its optimizer's state and its settings, by name.
+Settings that may differ between the networks of an ensemble are (1, 1) variables. "learning_rate"
+is always there. "weight_decay", "dropout", "l2", "input_penalty" and each parameter's RATE_RATIO
+are there only if they are used.
 """
 
 from dataclasses import dataclass
@@ -94,7 +96,9 @@ class TrainingStep:
         sums: Arrays = layers.gradients(parameters, saved, d_z, xp)
         sums["loss"] = column_sum(loss, xp)
         sums["weight"] = column_sum(rows.weight, xp)
-        if "l2" in variables:  # once per unit of row weight, so that shards add up
+        if "l2" in variables:
+            # The estimators add the weights' squares to the loss that they report. The total is
+            # multiplied by the row weight, so that the parts of a shared batch can be added up.
             matrices = (parameters[name] for name in declared if declared[name].role == "weight")
             squares = sum(column_sum(row_sum(w * w, xp), xp) for w in matrices)
             sums["squares"] = squares * sums["weight"]
@@ -113,7 +117,7 @@ class TrainingStep:
     def objective_gradient(
         self, name: str, variables: Arrays, sums: Arrays, xp: Namespace
     ) -> Array:
-        """The gradient that the optimizer follows: with any L2, then averaged over row weight."""
+        """The summed gradient plus any L2 penalty's, all divided by the batch's row weight."""
         gradient, penalty = sums[name], _PENALTIES.get(self.network.parameters[name].role, "")
         if penalty in variables:
             gradient = gradient + variables[penalty] * variables[name]
@@ -121,9 +125,11 @@ class TrainingStep:
             return gradient
         return gradient * (1 / xp.maximum(sums["weight"], self.least_weight))
 
-    def adjust(self, variables: Arrays, sums: Arrays, rate: Array, xp: Namespace) -> Arrays:
-        """The next parameters and optimizer state. `rate` is the schedule's factor."""
-        rate = rate * variables["learning_rate"]
+    def adjust(
+        self, variables: Arrays, sums: Arrays, schedule_factor: Array, xp: Namespace
+    ) -> Arrays:
+        """The next parameters and optimizer state."""
+        rate = schedule_factor * variables["learning_rate"]
         decay = variables["weight_decay"] * rate if "weight_decay" in variables else None
         changed = {"step": variables["step"] + 1}
         for name, parameter in self.network.parameters.items():

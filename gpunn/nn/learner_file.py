@@ -51,9 +51,14 @@ def _part(kind: str, record: dict[str, Any], known: dict[str, Any], given: Any) 
         if given not in (None, stored):
             raise InputError(f"This learner's {kind} is {stored}. Load it with no {kind}.")
         return stored
-    if given is None or name_of_part(given) != record["own"]:
+    if given is None:
         raise ModelFileError(
             f"This learner's {kind} is your own {record['own']}, and a file holds no code. Pass "
             f"that again: load(path, {kind}=...)."
+        )
+    if name_of_part(given) != record["own"]:
+        raise ModelFileError(
+            f"This learner's {kind} is your own {record['own']}, but you passed "
+            f"{name_of_part(given)}. Pass the one that it was saved with."
         )
     return given

@@ -43,7 +43,7 @@ class Config(RunOptions):
     outputs: int
     inits: tuple[str, str] = "glorot", "glorot"  # of the hidden layers, and of the output layer
     multiplies_inputs: bool = False  # Train a multiplier on each input. See `MultipliedDense`.
-    solved_rows: int = 0  # Start a line from the solution for so many rows. See `line.py`.
+    solved_rows: int = 0  # Start a linear model from its fit to so many rows. See `line.py`.
 
     # The objective
     loss: Loss
@@ -84,7 +84,7 @@ class Config(RunOptions):
     logs_each_step: bool = False  # Otherwise the engine adds up each epoch's losses.
 
     @property
-    def is_a_line(self) -> bool:
+    def is_linear(self) -> bool:
         return not (self.hidden or self.layers)
 
     @property

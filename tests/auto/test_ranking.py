@@ -10,7 +10,7 @@ WOBBLE = np.tile([0.5, -0.5], 50)  # added to 100 losses, it gives a standard er
 
 def score(recipe, loss, wobble=0, constant=2, **more):
     losses = np.full(100, float(loss)) + wobble * WOBBLE
-    return Score(recipe, losses, constant, is_a_line=recipe == "linear", **more)
+    return Score(recipe, losses, constant, is_linear=recipe == "linear", **more)
 
 
 def order(*scores):

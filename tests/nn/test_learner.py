@@ -213,3 +213,15 @@ def test_predict_refuses_a_bad_row(make, rows):
     for value, message in (-1, "-1 is no id"), (np.inf, "x is inf at row"):
         with pytest.raises(gpunn.InputError, match=message):
             make(IDS, x).predict(spoiled(x, value)[2 : 2 + rows])
+
+
+def test_loading_with_another_loss_names_both(tmp_path):
+    def first(output, y, xp):
+        return (output - y) ** 2
+
+    def second(output, y, xp):
+        return (output - y) ** 4
+
+    nn.Learner(nn.Dense(1), np.ones((2, 3)), loss=first, engine="eager").save(tmp_path / "learner")
+    with pytest.raises(gpunn.ModelFileError, match=r"first, but you passed \S*second"):
+        nn.Learner.load(tmp_path / "learner", loss=second)

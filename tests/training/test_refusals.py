@@ -113,3 +113,10 @@ def test_warnings_name_the_users_own_line():
     starts = [str(warning.message).split()[0] for warning in seen]
     assert starts == ["Left", "This", "Column"]
     assert {warning.filename for warning in seen} == {__file__}
+
+
+def test_a_large_wrong_value_is_not_printed_whole():
+    parameters = {"0.weight": np.zeros((30, 30)), "0.bias": np.zeros(30)}
+    with pytest.raises(gpunn.InputError, match="start must be a Model") as error:
+        gpunn.train(*blobs(), start=("network", parameters))
+    assert len(str(error.value)) < 200
