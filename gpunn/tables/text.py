@@ -99,18 +99,15 @@ class TextColumn:
     @classmethod
     def of(cls, kind: Kind, series: Any, missing: Sequence[str] = ()) -> "TextColumn":
         codes, distinct = series.factorize()
-        column = cls.of_distinct(kind, list(map(str, distinct.to_numpy(object))), missing)
-        return replace(column, codes=np.append(column.codes, -1)[codes])  # -1 picks the last.
-
-    @classmethod
-    def of_distinct(cls, kind: Kind, cells: list[str], missing: Sequence[str]) -> "TextColumn":
+        cells = list(map(str, distinct.to_numpy(object)))
         gaps = NO_VALUE_CELLS
         if missing:
             gaps = gaps | set(filter(Spelling(missing=tuple(missing)).marks_missing, cells))
         is_filled = [cell not in gaps for cell in cells]
         flags = np.array(is_filled, bool)
-        codes = np.where(flags, np.cumsum(flags) - 1, -1)
-        return cls(kind, list(compress(cells, is_filled)), codes)
+        new_codes = np.where(flags, np.cumsum(flags) - 1, -1)
+        new_codes = np.append(new_codes, -1)  # pandas' own code for a gap is -1, the last of these.
+        return cls(kind, list(compress(cells, is_filled)), new_codes[codes])
 
     @cached_property
     def evidence(self) -> Spelling:

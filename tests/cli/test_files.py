@@ -255,9 +255,39 @@ def test_one_ambiguous_cell_anywhere_is_refused(read):
         read("x\tkind\n" + "7\ta\n" * 1234 + "1,250\ta\n" + "7\ta\n" * 4000)
 
 
-def test_one_cell_anywhere_settles_other_columns_too(read):
-    rows = (f"8.683\t{'1,5' if row == 1234 else 7}\tp\n" for row in range(5000))
-    assert read("a\tb\tkind\n" + "".join(rows))["a"].iloc[0] == 8683
+def with_one_telling_cell(separator, usual, telling, row, others):
+    rows = [["a", "b", "kind"], *([usual, others, "p"] for _ in range(5000))]
+    rows[1 + row][1] = f'"{telling}"'
+    return "".join(separator.join(cells) + "\n" for cells in rows)
+
+
+@pytest.mark.parametrize("row", [0, 1234])  # in the sample, and outside it
+@pytest.mark.parametrize(
+    ("separator", "usual", "telling"), [(";", "8.683", "1,5"), ("\t", "8,683", "1.5")]
+)
+def test_one_cell_with_the_usual_mark_settles_other_columns(read, separator, usual, telling, row):
+    frame = read(with_one_telling_cell(separator, usual, telling, row, "7"))
+    assert frame["a"].iloc[0] == 8683
+
+
+@pytest.mark.parametrize("others", ["7", ""])
+@pytest.mark.parametrize("row", [0, 1234])
+@pytest.mark.parametrize(
+    ("separator", "usual", "telling"),
+    [(",", "8.683", "1,5"), ("\t", "8.683", "1,5"), (";", "8,683", "1.5")],
+)
+def test_a_stray_cell_never_makes_another_column_a_thousand_times_larger(
+    read, separator, usual, telling, row, others
+):
+    with pytest.raises(gpunn.InputError, match=r"column 'a'.*--decimal"):
+        read(with_one_telling_cell(separator, usual, telling, row, others))
+
+
+def test_kept_columns_are_copied_as_written_and_change_no_input(tmp_path):
+    (tmp_path / "file").write_text(with_one_telling_cell(",", "8.683", "1,5", 1234, "  7"))
+    wanted = Wanted(inputs={"a": Column("number")}, kept=["b"])
+    table = read_file(tmp_path / "file", wanted, Format())
+    assert set(table.kept["b"]) == {"  7", "1,5"} and set(table.X["a"]) == {8.683}
 
 
 def test_columns_that_are_left_out_still_show_the_decimal_mark(read):

@@ -28,6 +28,15 @@ def are_plain(cells: Sequence[str], decimal: str) -> bool:
     return bool(_PLAIN_LINES[decimal].fullmatch(lines))
 
 
+def read_as_written(rows: Rows, indices: Collection[int]) -> dict[int, list[str]]:
+    """Return columns by their positions, with even their spaces kept."""
+    columns: dict[int, list[str]] = {index: [] for index in indices}
+    for chunk in _chunks(rows, usecols=list(indices), dtype="str") if indices else ():
+        for index, part in chunk.items():
+            columns[index] += part.tolist()
+    return columns
+
+
 def read_columns(
     rows: Rows, texts: Collection[int], numbers: Collection[int] = (), decimal: str = "."
 ) -> dict[int, Any]:
@@ -35,21 +44,13 @@ def read_columns(
 
     One of `numbers` is returned as text if it has a cell that pandas does not take for a number.
     """
-    width = len(rows.sample)
-    chunk_cells = np.clip(_CHUNK_ROWS * width, _FEWEST_CHUNK_CELLS, _MOST_CHUNK_CELLS)
-    chunks = pd.read_csv(
-        io.BytesIO(rows.text),
-        sep=rows.separator,
+    chunks = _chunks(
+        rows,
         decimal=decimal,
-        header=None,
         usecols=[*texts, *numbers],
         dtype=dict.fromkeys(texts, "str"),
-        keep_default_na=False,
         na_values=dict.fromkeys(texts, ("",)) | dict.fromkeys(numbers, NO_VALUE_CELLS),
         skipinitialspace=True,
-        skip_blank_lines=False,
-        low_memory=False,
-        chunksize=max(1, int(chunk_cells) // width),
     )
     parts: dict[int, list[Any]] = {index: [] for index in [*texts, *numbers]}
     not_numbers = set()
@@ -67,6 +68,21 @@ def read_columns(
         join = pd.concat if index in texts else np.concatenate
         columns[index] = join(parts.pop(index))
     return columns
+
+
+def _chunks(rows: Rows, **options: Any) -> Any:
+    width = len(rows.sample)
+    chunk_cells = np.clip(_CHUNK_ROWS * width, _FEWEST_CHUNK_CELLS, _MOST_CHUNK_CELLS)
+    return pd.read_csv(
+        io.BytesIO(rows.text),
+        sep=rows.separator,
+        header=None,
+        keep_default_na=False,
+        skip_blank_lines=False,
+        low_memory=False,
+        chunksize=max(1, int(chunk_cells) // width),
+        **options,
+    )
 
 
 def narrowed(values: Host) -> Host:

@@ -2,10 +2,20 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
 
 from gpunn.cli.files.request import Format
 from gpunn.tables.spelling import Spelling
 from gpunn.tables.text import TextColumn
+
+_STRAY_SHARE = 0.05  # A decimal mark that fewer rows have may be a slip, or a list such as "12,13".
+
+
+class FileSpelling(NamedTuple):
+    columns: dict[int, Spelling]
+    assumed_decimal: str | None  # for a column that shows none; None refuses a cell such as 1.234
 
 
 def choose_spellings(
@@ -13,7 +23,7 @@ def choose_spellings(
     trained: Mapping[int, Spelling],
     given: Format,
     separator: str | None,
-) -> dict[int, Spelling]:
+) -> FileSpelling:
     """Return the spelling of each number or date column. The first of these to speak decides:
 
     1. The user.
@@ -28,6 +38,12 @@ def choose_spellings(
     related = texts if separator else {}
     suggested, proven = _changes_since_training(related, trained)
     elsewhere = _consensus(text.evidence for text in related.values())
+    assumed_decimal = None if separator == ";" else "."
+    usual_decimal = "," if separator == ";" else "."
+    if elsewhere.decimal not in (None, usual_decimal) and _is_stray(elsewhere.decimal, related):
+        # The separator says one thing, and a few cells another, so neither is trusted.
+        elsewhere = replace(elsewhere, decimal=None)
+        assumed_decimal = None
     declared = Spelling(given.decimal, given.day_first, year_first=given.year_first or None)
     spellings = {}
     for index, text in texts.items():
@@ -46,12 +62,22 @@ def choose_spellings(
             found = text.spelling().otherwise(elsewhere)
         spelling = declared.otherwise(found)
         written = "".join(text.cells)
-        if separator != ";" and "." in written and "," not in written:
-            spelling = spelling.otherwise(Spelling("."))
+        if "." in written and "," not in written:
+            spelling = spelling.otherwise(Spelling(assumed_decimal))
         if spelling.decimal == ",":  # A mark such as -99,9 must also match as a float.
             marks += [mark.replace(",", ".") for mark in marks]
         spellings[index] = replace(spelling, missing=tuple(dict.fromkeys(marks)))
-    return spellings
+    return FileSpelling(spellings, assumed_decimal)
+
+
+def _is_stray(decimal: str | None, texts: Mapping[int, TextColumn]) -> bool:
+    """Return whether no column that shows this decimal mark has it in more than a few rows."""
+    for text in texts.values():
+        if decimal and text.evidence.decimal == decimal:
+            marked = [code for code, cell in enumerate(text.cells) if decimal in cell]
+            if np.isin(text.codes, marked).mean() >= _STRAY_SHARE:
+                return False
+    return True
 
 
 def _changes_since_training(

@@ -9,14 +9,14 @@ from typing import Any
 import pandas as pd
 
 from gpunn.cli.files import categories, workbook
-from gpunn.cli.files.cells import are_plain, narrowed, read_columns
+from gpunn.cli.files.cells import are_plain, narrowed, read_as_written, read_columns
 from gpunn.cli.files.content import as_utf8, is_workbook, unpacked
 from gpunn.cli.files.further_headers import find_further_headers
 from gpunn.cli.files.layout import SEPARATORS, Layout, find_layout
 from gpunn.cli.files.parquet import read_parquet
 from gpunn.cli.files.request import FileTable, Format, Wanted
 from gpunn.cli.files.rows import Rows, find_rows
-from gpunn.cli.files.spellings import choose_spellings
+from gpunn.cli.files.spellings import FileSpelling, choose_spellings
 from gpunn.tables.columns import as_datetimes, without_marks
 from gpunn.tables.intake import LINES
 from gpunn.tables.numerals import is_truth
@@ -94,27 +94,26 @@ class _TextTable:
         lines = pd.Index(self._rows.lines, name=LINES)
         X = pd.DataFrame({name: values[name] for name in self._places.inputs}, lines, copy=False)
         y = pd.DataFrame({name: values[name] for name in self._places.targets}, lines, copy=False)
-        kept = {name: columns[at].fillna("").tolist() for name, at in self._places.kept.items()}
+        as_written = read_as_written(self._rows, set(self._places.kept.values()))
+        kept = {name: as_written[index] for name, index in self._places.kept.items()}
         return FileTable(X, y, kept, used_spellings, self._notes(source, used_spellings), written)
 
     def _read_columns(self) -> tuple[dict[int, Any], dict[int, Spelling]]:
         """Return the wanted columns as plain numbers or text, and the spellings of their values."""
-        kept = set(self._places.kept.values())
         used = set(self._used.values())
-        decimal, plain = self._plain_columns(used - kept)
-        columns = read_columns(self._rows, (used | kept) - plain, plain, decimal)
+        decimal, plain = self._plain_columns(used)
+        columns = read_columns(self._rows, used - plain, plain, decimal)
         for index in used:
             if self._kinds[index] is None:
                 self._kinds[index] = self._kind(index, categories.distinct(columns[index]))
-        usual_decimal = None if self._layout.separator == ";" else "."
         while True:
-            spellings = self._spellings(columns)
+            spellings, assumed_decimal = self._spellings(columns)
             # pandas took the point in 1.234 for a decimal mark, but the file may say otherwise.
             misread = {
                 index
                 for index in plain
                 if not isinstance(columns[index], pd.Series)
-                and (spellings[index].decimal or usual_decimal) != decimal
+                and (spellings[index].decimal or assumed_decimal) != decimal
             }
             if not misread:
                 return columns, spellings
@@ -154,23 +153,22 @@ class _TextTable:
         trained = self._trained[index].spelling.missing if index in self._trained else ()
         return Spelling(missing=(*self._given.missing, *trained))
 
-    def _spellings(self, columns: dict[int, Any]) -> dict[int, Spelling]:
+    def _spellings(self, columns: dict[int, Any]) -> FileSpelling:
         """Go by the sample, or by all of a column's text if the sample leaves its spelling open."""
         texts = {}
         for index, kind in enumerate(self._kinds):
             if kind not in ("number", "date"):
                 continue
             marks = self._marks(index).missing
-            sampled = list(dict.fromkeys(self._rows.sample[index]))
-            texts[index] = TextColumn.of_distinct(kind, sampled, marks)
+            texts[index] = TextColumn.of(kind, pd.Index(self._rows.sample[index], object), marks)
             if isinstance(columns.get(index), pd.Series) and texts[index].is_ambiguous:
                 texts[index] = self._text_column(index, columns[index])
         trained = {index: column.spelling for index, column in self._trained.items()}
         separator = self._layout.separator if self._workbook_floats is None else None
-        spellings = choose_spellings(texts, trained, self._given, separator)
+        spellings, assumed_decimal = choose_spellings(texts, trained, self._given, separator)
         for index in spellings.keys() & (self._workbook_floats or ()):
             spellings[index] = replace(spellings[index], decimal=self._given.decimal or ".")
-        return spellings
+        return FileSpelling(spellings, assumed_decimal)
 
     def _numbers_or_dates(self, name: str, cells: Any, spelling: Spelling) -> Any:
         if not isinstance(cells, pd.Series):
