@@ -25,7 +25,7 @@ from gpunn.network.schedules import Cosine, Cyclic, Exponential, Linear
 from gpunn.public import pickle_by_public_name
 from gpunn.training.supervision import Epoch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "SGD",
     "Adam",

@@ -1,4 +1,4 @@
-"""The jobs behind the stored files here. `python -m tests.formats.samples 3` writes format 3's.
+"""The jobs behind the stored files here. `python -m tests.formats.samples 4` writes format 4's.
 
 Run it once, with the release that brings a format, and never again: its files stand for users'.
 """
@@ -12,11 +12,18 @@ import numpy as np
 import pandas as pd
 
 import gpunn
+from gpunn import nn
 from gpunn import sklearn as estimators
 from tests.helpers import DATA, ROOT, Snake
 
 FOLDER = ROOT / "tests" / "formats"
 ASKED = slice(None, None, 43)  # the rows whose predictions are kept
+LAYERS = [
+    nn.Embedding([5], 2),
+    nn.Fourier(4),
+    nn.Dense(6),
+    nn.Residual(nn.LayerNorm(), nn.Dense(6, bias=False), nn.Activation("sine"), nn.Dropout(0.1)),
+]
 
 
 def tables():
@@ -83,10 +90,27 @@ def jobs():
 
 
 def later_jobs():
-    """What format 1 had no place for."""
-    frame, _, _, amounts = tables()
+    """What format 1 had no place for. Format 2 has only the quantiles."""
+    frame, numbers, labels, amounts = tables()
     quantiles = {"loss": gpunn.Quantile([0.2, 0.8]), "hidden": 6, "members": 2, "epochs": 8}
-    return {"quantiles": (lambda: gpunn.train(frame, 1.2**amounts, **quantiles), frame)}
+    ids = np.c_[np.arange(len(numbers)) % 5, numbers]
+    return {
+        "quantiles": (lambda: gpunn.train(frame, 1.2**amounts, **quantiles), frame),
+        "layers": (lambda: gpunn.train(ids, labels, layers=LAYERS, recipe="smooth", epochs=8), ids),
+        "line": (lambda: gpunn.train(frame, amounts, recipe="linear", members=2), frame),
+    }
+
+
+def new_learner():
+    return nn.Learner(
+        nn.Sequential(*LAYERS[1:], nn.Dense(1)), tables()[1], weight_decay=0.1, seed=0
+    )
+
+
+def three_losses(learner):
+    """Later losses match only if the optimizer's state and the dropout's stream were kept too."""
+    _, numbers, _, amounts = tables()
+    return [float(learner.step(numbers, amounts.to_numpy() / 200)) for _ in range(3)]
 
 
 def resumable(path, **options):
@@ -126,4 +150,8 @@ if __name__ == "__main__":
         "so far": stopped.history["loss"],
         "whole": resumable(None).history["loss"],
     }
+    three_losses(learner := new_learner())
+    learner.save(FOLDER / f"{version}.learner")
+    (FOLDER / f"{version}.learner-pickle").write_bytes(pickle.dumps(learner))
+    expected["learner"] = three_losses(learner)
     (FOLDER / f"{version}-answers.json").write_text(json.dumps(expected) + "\n")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import gpunn
-from tests.formats.samples import FOLDER, answers, jobs, later_jobs, resumable, tables
+from tests.formats.samples import FOLDER, answers, jobs, later_jobs, resumable, tables, three_losses
 from tests.helpers import Snake
 
 JOBS = jobs() | later_jobs()
@@ -63,3 +63,11 @@ def test_a_checkpoint_of_fine_tuning_goes_on_with_its_start_model(tmp_path):
     options = {"start": opened(FOLDER / "2-own-activation.model"), "checkpoint": tmp_path / "run"}
     model = gpunn.train(X, y, epochs=6, callback=lambda e: epochs.append(e.number), **options)
     assert epochs == [4, 5, 6] and model.history["loss"][-1] == pytest.approx(0.06372, rel=1e-3)
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.learner*")), ids=lambda path: path.name)
+def test_a_learner_goes_on_from_where_it_was(path):
+    expected = json.loads((FOLDER / f"{path.stem}-answers.json").read_text())["learner"]
+    is_pickle = path.suffix.endswith("pickle")
+    learner = pickle.loads(path.read_bytes()) if is_pickle else gpunn.nn.Learner.load(path)
+    np.testing.assert_allclose(three_losses(learner), expected, rtol=1e-4)
