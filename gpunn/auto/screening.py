@@ -3,6 +3,7 @@
 import numpy as np
 
 from gpunn.backend.device import Host, device_of, to_host
+from gpunn.engines.integers import ceil_div
 from gpunn.training.checked_data import CheckedData
 
 _LEAST_ROWS = 500
@@ -42,7 +43,7 @@ def _standardised(y: Host, *, are_classes: bool) -> Host:
         commonest = np.argsort(-np.bincount(y), kind="stable")[:_MOST_TARGETS]
         y = y[:, None] == commonest
     else:
-        step = -(-y.shape[1] // _MOST_TARGETS)
+        step = ceil_div(y.shape[1], _MOST_TARGETS)
         columns = np.nan_to_num(y[:, ::step].astype(float)).T
         y = np.stack([np.sort(column).searchsorted(column) for column in columns], axis=1)
     return np.asarray((y - y.mean(axis=0)) / np.maximum(y.std(axis=0), 1e-30), np.float32)

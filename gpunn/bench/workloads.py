@@ -1,7 +1,6 @@
 """Training jobs to time, on made-up data."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -35,12 +34,6 @@ class Workload:
             "batch_size": self.batch_size,
             "epochs": self.epochs,
         }
-
-    @property
-    def flops(self) -> int:
-        """The arithmetic in a whole run's products. A layer has three, but the first has two."""
-        products = [a * b for a, b in pairwise(self.sizes)]
-        return 2 * (3 * sum(products) - products[0]) * self.rows * self.epochs
 
     def data(self) -> tuple[Host, Host]:
         """Make normal inputs. The target is a random network's output, or classes of its ranks."""

@@ -49,10 +49,8 @@ class Sequential(Layer):
             if index or inputs:
                 d_output, by_name = layer.backward(by_layer[index], saved[index], d_output, xp)
             else:
-                d_output, by_name = (
-                    None,
-                    layer.gradients(by_layer[index], saved[index], d_output, xp),
-                )
+                by_name = layer.gradients(by_layer[index], saved[index], d_output, xp)
+                d_output = None
             gradients |= _named(self.first + index, by_name)
         return d_output, gradients
 

@@ -18,6 +18,7 @@ from gpunn.backend.arrays import adopt, is_on_gpu, on_host
 from gpunn.backend.device import CPU, Host, device_of, to_host
 from gpunn.backend.selection import device_name, select
 from gpunn.engines.choose import Cost
+from gpunn.engines.integers import ceil_div
 from gpunn.errors import DivergenceError, InputError, warn
 from gpunn.model.prediction import map_outputs
 from gpunn.network.losses import Loss
@@ -255,8 +256,8 @@ class BaseMLP(Parameters, Versioned, ABC):
 
     def _batch(self, rows: int, X: Any) -> int:
         if self.solver == "lbfgs":  # any size gives the same sum
-            batches = -(-rows // max(1, min(8192, BLOCK_BYTES // (8 * X.shape[1]))))
-            return -(-rows // batches) if batches else rows
+            batches = ceil_div(rows, max(1, min(8192, BLOCK_BYTES // (8 * X.shape[1]))))
+            return ceil_div(rows, batches) if batches else rows
         if self.batch_size != "auto" and int(self.batch_size) > rows:
             warn(f"batch_size is clipped to the {rows} training rows.", UserWarning)
         return min(rows, 200 if self.batch_size == "auto" else int(self.batch_size))

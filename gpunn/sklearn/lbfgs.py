@@ -18,10 +18,8 @@ from gpunn.training.trainer import Trainer
 def solve_lbfgs(estimator: Any, trainer: Trainer) -> None:
     """The result is left in the trainer's engine."""
     engine, step, start = trainer.engine, trainer.plan.step, trainer.engine.job.parameters
-    order, key = (
-        in_batches(trainer.data.training_rows, engine.job.batch),
-        np.zeros((1, 1), np.uint32),
-    )
+    order = in_batches(trainer.data.training_rows, engine.job.batch)
+    key = np.zeros((1, 1), np.uint32)
 
     def unpack(vector: Host) -> Stacked:
         parts = np.split(vector, np.cumsum([array.size for array in start.values()])[:-1])

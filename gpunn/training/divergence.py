@@ -6,6 +6,7 @@ import numpy as np
 
 from gpunn.backend.device import CPU, Host
 from gpunn.engines.base import Engine, Stacked
+from gpunn.engines.integers import ceil_div
 from gpunn.errors import DivergenceError
 from gpunn.forking import cached_property
 from gpunn.network.step import as_targets
@@ -109,7 +110,7 @@ class DivergenceWatch:
         outputs = self._plan.network.width
         if y.shape[1] != outputs:  # y holds class numbers, and every class has the same loss.
             y = y[:1]
-        chunks = np.array_split(y, -(-len(y) * outputs // _CHUNK_CELLS))
+        chunks = np.array_split(y, ceil_div(len(y) * outputs, _CHUNK_CELLS))
         total = 0.0
         for chunk in chunks:
             total += self._total_loss(np.zeros((len(chunk), outputs)), chunk.astype(float), 1)

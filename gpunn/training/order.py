@@ -9,6 +9,7 @@ import numpy as np
 from gpunn.backend.device import Host
 from gpunn.backend.pool import Pool
 from gpunn.engines.base import ABSENT
+from gpunn.engines.integers import ceil_div
 from gpunn.seeds import generator
 from gpunn.training.config import Config
 
@@ -20,7 +21,7 @@ _DRAWS_PER_EPOCH = 2**64 + 0x9E3779B97F4A7C15  # Each epoch starts so far on in 
 def in_batches(rows: Sequence[Host], size: int) -> Host:
     """Each member's rows, unshuffled, as (members, batches, size)."""
     most_rows = max(1, *map(len, rows))
-    batches = -(-most_rows // size)
+    batches = ceil_div(most_rows, size)
     order = np.full((len(rows), batches * size), ABSENT, np.int32)
     for member, member_rows in enumerate(rows):
         order[member, : len(member_rows)] = member_rows
@@ -35,11 +36,11 @@ class Batches(NamedTuple):
     @classmethod
     def of(cls, rows: int, batch_size: int, pool: Pool) -> "Batches":
         counts = pool.gather(rows)
-        steps = -(-sum(counts) // batch_size)
+        steps = ceil_div(sum(counts), batch_size)
         if not pool.is_shared:
             return cls(steps, min(batch_size, rows), 0)
         # Each process takes part in every step, even if all of its rows are held out.
-        sizes = [max(1, -(-count // steps)) for count in counts]
+        sizes = [max(1, ceil_div(count, steps)) for count in counts]
         return cls(steps, sizes[pool.index], sum(sizes[: pool.index]))
 
 
@@ -129,7 +130,7 @@ class RowOrder:
     def _shuffled_in_runs(self, rows: Host, rng: np.random.Generator) -> Host:
         starts = rng.permutation(np.arange(0, len(rows), self._run_length))
         shuffled = np.concatenate([rows[start : start + self._run_length] for start in starts])
-        windows = -(-len(starts) // _RUNS_PER_WINDOW)
+        windows = ceil_div(len(starts), _RUNS_PER_WINDOW)
         for window in np.array_split(shuffled, windows):
             rng.shuffle(window)
         return shuffled

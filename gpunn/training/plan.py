@@ -11,6 +11,7 @@ from gpunn.backend.device import CPU, Device, device_of
 from gpunn.backend.selection import beside_rows, select
 from gpunn.engines.base import Job, Stacked
 from gpunn.engines.choose import Cost, start_engine
+from gpunn.engines.integers import ceil_div
 from gpunn.engines.summing import SummingEngine
 from gpunn.engines.threads import default_threads
 from gpunn.errors import InputError
@@ -79,7 +80,7 @@ class Plan:
         config, network, table = self.config, self.network, self.data.examples.table
         cells = network.inputs
         if self.data.encoding.keeps_sparse(table):
-            cells = -(-table.nnz // table.shape[0])
+            cells = ceil_div(table.nnz, table.shape[0])
         batch, cells = np.max(self.data.pool.gather((self.batches.size, cells)), axis=0).tolist()
         weights = sum(math.prod(parameter.shape) for parameter in network.parameters.values())
         return Cost(network.sizes, weights, batch, config.members, cells, config.dtype)

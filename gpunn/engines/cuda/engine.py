@@ -54,7 +54,9 @@ class CudaEngine:
             self._loaded.allow_tf32()
             self._graphs.clear()
         self.precision = self._loaded.precision
-        self.write(job.parameters | job.state)
+        padded = self._padding.job
+        with self._stream:
+            self._loaded.write(padded.parameters | padded.state)
 
     def run(
         self,
